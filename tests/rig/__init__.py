@@ -1,0 +1,1 @@
+"""Assembles ROCm stacks, and runs their kernels, on a machine with no AMD GPU (docs/testing.md)."""

@@ -1,0 +1,70 @@
+"""The command line of tests/rig/run."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+from . import environment, rocm, rocm_torch
+from .registries import deepspeed_releases
+from .store import RigError, digest
+
+
+def gpu_list(text: str) -> list[str]:
+    gpus = [] if text.strip().lower() == "none" else re.split(r"[,;\s]+", text.strip().lower())
+    if not all(re.fullmatch(r"gfx\d{1,2}[\da-f]{2}(:\w+[+-])*", gpu) for gpu in gpus):
+        raise argparse.ArgumentTypeError("expected archs such as gfx942,gfx1100, or none")
+    return gpus
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("tests/rig/run", description="Run COMMAND on a ROCm stack that needs no AMD GPU.")
+    parser.add_argument("--rocm", default="6.3", help="6.0 to 6.4, or a folder that holds include/hip")
+    parser.add_argument("--torch", default="2.6", help="2.3 to 2.9")
+    parser.add_argument("--deepspeed", default="newest", help="a release on PyPI, newest or none")
+    parser.add_argument("--gpu", default="gfx942", type=gpu_list, help="comma-separated archs, or none")
+    parser.add_argument("--transformers", help="a release on PyPI or none; default: one that suits DeepSpeed")
+    parser.add_argument("--stock", action="store_true", help="without ds-rocm-compat")
+    parser.add_argument("--venv", type=Path, help="use a private environment in this folder, made if it is missing")
+    parser.add_argument("command", nargs="+", metavar="COMMAND")
+    return parser.parse_args()
+
+
+def stack_variables(options: argparse.Namespace) -> dict[str, str]:
+    deepspeed = deepspeed_releases()[0] if options.deepspeed == "newest" else options.deepspeed
+    if not re.fullmatch(r"none|\d+(\.\d+)+", deepspeed):
+        raise RigError("--deepspeed takes a release such as 0.18.6, newest or none")
+    transformers = options.transformers or (
+        "none" if deepspeed == "none" else environment.suitable_transformers(deepspeed)
+    )
+    toolchain = rocm.assemble(options.rocm)
+    recipe = (rocm_torch.prepare(options.torch), deepspeed, transformers, options.stock)
+    venv = options.venv.absolute() if options.venv else environment.shared(*recipe)
+    if not (venv / "pyvenv.cfg").exists():
+        environment.create(venv, *recipe)
+    gpus = ",".join(options.gpu)
+    defaults = {
+        "ROCM_PATH": str(toolchain.root),
+        "DS_ROCM_RIG_TORCH_HIP": toolchain.hip_version,
+        # torch names its build folders without regard to ROCm, arch or DeepSpeed.
+        "TORCH_EXTENSIONS_DIR": str(venv / "torch-extensions" / f"{toolchain.root.name}-{digest(gpus)}"),
+    }
+    path = os.pathsep.join([str(venv / "bin"), str(toolchain.root / "bin"), os.environ.get("PATH", os.defpath)])
+    return {**defaults, **os.environ, "PATH": path, "DS_ROCM_RIG_GPUS": gpus, "VIRTUAL_ENV": str(venv)}
+
+
+def main() -> None:
+    options = parse_arguments()
+    try:
+        variables = stack_variables(options)
+        os.execvpe(options.command[0], options.command, variables)
+    except (RigError, OSError) as error:
+        print(f"rig: {error}", file=sys.stderr)
+        sys.exit(125)
+
+
+if __name__ == "__main__":
+    main()

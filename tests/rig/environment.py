@@ -1,0 +1,47 @@
+"""A virtual environment on top of a rig torch, with DeepSpeed, transformers and this checkout."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .registries import deepspeed_wheel
+from .rocm_torch import SITE_PACKAGES
+from .store import CHECKOUT, call, digest, made, replace_file
+
+
+def suitable_transformers(deepspeed: str) -> str:
+    """A release that this DeepSpeed injects into with no help from us."""
+    return "4.40.2" if [int(part) for part in deepspeed.split(".")[:2]] < [0, 18] else "4.52.4"
+
+
+def shared(torch: Path, deepspeed: str, transformers: str, stock: bool) -> Path:
+    """The environment that all runs of this stack use."""
+    owner = "stock" if stock else digest(str(CHECKOUT))
+    packaging = [] if stock else [CHECKOUT / "pyproject.toml", *CHECKOUT.glob("src/*.pth")]
+    return made(
+        f"environments/{torch.name}-deepspeed-{deepspeed}-transformers-{transformers}-{owner}",
+        lambda folder: create(folder, torch, deepspeed, transformers, stock),
+        stamp=digest(Path(__file__), *packaging),
+    )
+
+
+def create(folder: Path, torch: Path, deepspeed: str, transformers: str, stock: bool) -> None:
+    call(torch / "bin/python", "-m", "venv", "--system-site-packages", "--without-pip", folder)
+    for name in ("pip", "pytest"):
+        replace_file(folder / "bin" / name, f'#!/bin/sh\nexec "${{0%/*}}/python" -m {name} "$@"\n', 0o755)
+    (folder / "bin/ninja").symlink_to(torch / "bin/ninja")
+    install = (folder / "bin/pip", "install", "--no-deps", "--no-build-isolation")
+    if deepspeed != "none":
+        call(*install, deepspeed_wheel(deepspeed))
+    if transformers != "none":
+        replace_file(folder / SITE_PACKAGES / "transformers.pth", f"{_transformers(torch, transformers)}\n")
+    if not stock:
+        call(*install, "--editable", CHECKOUT)
+
+
+def _transformers(torch: Path, version: str) -> Path:
+    def install(folder: Path) -> None:
+        # numpy<2 suits every torch here.
+        call(torch / "bin/python", "-m", "pip", "install", "--target", folder, f"transformers=={version}", "numpy<2")
+
+    return made(f"pypi/transformers-{version}", install)

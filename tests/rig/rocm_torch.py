@@ -1,0 +1,140 @@
+"""Turns conda-forge's CPU torch into one that passes for a ROCm build."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from . import cpu_runtime, rocm
+from .registries import conda_env
+from .store import RIG, RigError, call, digest, made, replace_file
+
+BACKEND = RIG / "torch_backend"
+SITE_PACKAGES = "lib/python3.11/site-packages"
+RELEASES = {
+    "2.3": "2.3.0",
+    "2.4": "2.4.1",
+    "2.5": "2.5.1",
+    "2.6": "2.6.0",
+    "2.7": "2.7.1",
+    "2.8": "2.8.0",
+    "2.9": "2.9.1",
+}
+# What DeepSpeed needs in one release or another, and what installing and testing this project needs.
+PACKAGES = """
+    einops hjson msgpack ninja nvidia-ml-py packaging psutil py-cpuinfo pydantic tqdm wheel
+    editables filelock hatchling pytest unidiff
+""".split()
+HIPIFY = """
+import sys
+from torch.utils.hipify.hipify_python import hipify
+hipify(sys.argv[1], output_directory=sys.argv[1], show_progress=False)
+"""
+VERSION_FOOTER = """
+import ctypes as _ctypes, os as _os  # rig
+hip = _os.environ.get("DS_ROCM_RIG_TORCH_HIP", "6.2.41134") or None
+if hip:
+    __version__ = "{version}+rocm" + hip.rsplit(".", 1)[0]
+    _lib = _os.path.join(_os.path.dirname(__file__), "lib")
+    _ctypes.CDLL(_lib + "/libc10.so")  # brings the C++ library that torch needs, which may be newer than the system's
+    for _name in ("hipblas", "hiprand"):  # stock DeepSpeed counts on them, and does not link them
+        _ctypes.CDLL(f"{{_lib}}/lib{{_name}}.so", _ctypes.RTLD_GLOBAL)
+    _ctypes.CDLL(_lib + "/libtorch_hip.so")  # before torch looks for a GPU
+"""
+INIT_FOOTER = """
+if version.hip:  # rig
+    from . import rig_gpu
+"""
+
+
+def prepare(release: str) -> Path:
+    """The prefix of an environment with this torch."""
+    version = RELEASES.get(release, release)
+    if not re.fullmatch(r"2\.\d+\.\d+", version):
+        raise RigError(f"--torch takes {', '.join(RELEASES)} or a full version such as 2.3.1")
+    numpy = "numpy<2" if version.startswith("2.3.") else "numpy"
+    prefix = conda_env(f"torch-{version}", f"pytorch-cpu=={version}", "python=3.11", "setuptools<80", "pip", numpy)
+    torch = prefix / SITE_PACKAGES / "torch"
+    pip = (prefix / "bin/python", "-m", "pip")
+    runtime = cpu_runtime.libraries()
+    made(f"{prefix.name}/rig/packages", lambda _: call(*pip, "install", *PACKAGES), " ".join(PACKAGES))
+    made(f"{prefix.name}/rig/headers", lambda _: _hipify_headers(prefix, torch))
+    made(
+        f"{prefix.name}/rig/libraries",
+        lambda _: _build_libraries(torch, runtime),
+        digest(*sorted(BACKEND.glob("*.cpp"))),
+    )
+    made(
+        f"{prefix.name}/rig/python",
+        lambda _: _add_python(torch, version),
+        digest(Path(__file__), BACKEND / "rig_gpu.py"),
+    )
+    return prefix
+
+
+def _hipify_headers(prefix: Path, torch: Path) -> None:
+    include = torch / "include"
+    for name in ("ATen", "c10", "caffe2", "torch", "pybind11", "fmt"):  # conda keeps some only in the prefix
+        if not (include / name).exists() and (prefix / "include" / name).exists():
+            (include / name).symlink_to(prefix / "include" / name)
+    with tempfile.TemporaryDirectory() as scratch:
+        # Laid out as in torch's repository, which is what hipify goes by.
+        trees = {"c10": Path(scratch, "c10"), "ATen": Path(scratch, "aten/src/ATen")}
+        for name, tree in trees.items():
+            shutil.copytree(include / name / "cuda", tree / "cuda")
+        replace_file(
+            trees["c10"] / "cuda/impl/cuda_cmake_macros.h", "#pragma once\n#define C10_CUDA_BUILD_SHARED_LIBS\n"
+        )
+        config = {"CUDNN": 0, "CUSPARSELT": 0, "HIPSPARSELT": 0, "ROCM": 1, "MAGMA": 0}
+        replace_file(
+            trees["ATen"] / "cuda/CUDAConfig.h",
+            "".join(f"#define AT_{name}_ENABLED() {on}\n" for name, on in config.items()),
+        )
+        call(prefix / "bin/python", "-c", HIPIFY, scratch, DS_ROCM_RIG_TORCH_HIP="")
+        for name, tree in trees.items():
+            for header in (tree / "hip").rglob("*.*"):
+                replace_file(include / name / header.relative_to(tree), header.read_text())
+
+
+def _build_libraries(torch: Path, runtime: Path) -> None:
+    lib = torch / "lib"
+    for library in runtime.glob("*.so"):  # the official wheels bundle these too
+        (lib / library.name).unlink(missing_ok=True)
+        (lib / library.name).symlink_to(library)
+    includes = (
+        torch / "include",
+        torch / "include/torch/csrc/api/include",
+        cpu_runtime.SOURCES,
+        rocm.assemble("6.2").root / "include",
+    )
+    flags = [
+        "-std=c++17",
+        "-O0",
+        "-shared",
+        "-fPIC",
+        "-D__HIP_PLATFORM_AMD__",
+        "-DUSE_ROCM",
+        *(f"-I{path}" for path in includes),
+    ]
+    link = [f"-L{lib}", "-Wl,-rpath,$ORIGIN", "-Wl,--no-as-needed", "-lc10", "-lamdhip64"]
+    for name, needs in (("c10_hip", []), ("torch_hip", ["-ltorch_cpu", "-lc10_hip", "-lhipblas", "-lhiprand"])):
+        call(
+            "g++",
+            *flags,
+            BACKEND / f"{name}.cpp",
+            f"-Wl,-soname,lib{name}.so",
+            "-o",
+            lib / f"lib{name}.so",
+            *link,
+            *needs,
+        )
+
+
+def _add_python(torch: Path, version: str) -> None:
+    replace_file(torch / "rig_gpu.py", (BACKEND / "rig_gpu.py").read_text())
+    for name, footer in (("version.py", VERSION_FOOTER.format(version=version)), ("__init__.py", INIT_FOOTER)):
+        original = re.split(r"\n.*  # rig\n", (torch / name).read_text())[0]
+        replace_file(torch / name, original + footer)
+    call(torch.parents[3] / "bin/python", "-m", "compileall", "-q", "-l", torch)

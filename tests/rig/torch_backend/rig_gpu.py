@@ -1,0 +1,153 @@
+"""The Python half of the rig's "cuda" device. The rig's torch imports it last, as `torch.rig_gpu`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+_runtime = ctypes.CDLL(str(Path(__file__).parent / "lib/libamdhip64.so"))
+_runtime.rig_gpu_arch.restype = _runtime.rig_take_fault.restype = ctypes.c_char_p
+_runtime.rig_launch_count.restype = ctypes.c_long
+_MEMORY = 4 << 30
+_WHEEL_ARCHS = "gfx900 gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100"  # as in the official wheels: no integrated GPU
+
+
+def launch_count() -> int:
+    """How many HIP kernels have run. Torch's own operators are not among them."""
+    return _runtime.rig_launch_count()
+
+
+def _lazy_init() -> None:
+    if not _runtime.rig_gpu_count():
+        raise RuntimeError("No HIP GPUs are available")
+    torch.cuda._initialized = True
+
+
+def current_device() -> int:
+    _lazy_init()
+    index = ctypes.c_int()
+    _runtime.hipGetDevice(ctypes.byref(index))
+    return index.value
+
+
+def _index(device: Any) -> int:
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return current_device() if index is None else index
+
+
+def set_device(device: Any) -> None:
+    _lazy_init()
+    if _runtime.hipSetDevice(_index(device)):
+        raise RuntimeError("HIP error: invalid device ordinal")
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    previous = current_device()
+    set_device(index)
+    return previous
+
+
+def synchronize(device: Any = None) -> None:
+    _lazy_init()
+    if fault := _runtime.rig_take_fault():
+        raise RuntimeError(f"GPU fault: {fault.decode()}")
+
+
+def get_device_properties(device: Any = None) -> SimpleNamespace:
+    _lazy_init()
+    if not 0 <= _index(device) < _runtime.rig_gpu_count():
+        raise AssertionError("Invalid device id")
+    arch = _runtime.rig_gpu_arch(_index(device)).decode()
+    number = arch.split(":")[0][3:]
+    return SimpleNamespace(
+        name="CPU runtime (no GPU)",
+        gcnArchName=arch,
+        major=int(number[:-2]),
+        minor=int(number[-2], 16),
+        warp_size=64 if len(number) == 3 else 32,
+        total_memory=_MEMORY,
+        multi_processor_count=1,
+    )
+
+
+class Stream:
+    """Every launch is synchronous, so there is nothing to wait for."""
+
+    cuda_stream = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.device = torch.device("cuda", current_device())
+
+    def synchronize(self, *args: Any) -> None:
+        synchronize()
+
+    wait_stream = wait_event = wait = synchronize
+
+    def query(self) -> bool:
+        return True
+
+
+class Event(Stream):
+    def record(self, stream: Any = None) -> None:
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end: Event) -> float:
+        return (end.time - self.time) * 1000
+
+
+@contextlib.contextmanager
+def stream(_: Any) -> Iterator[None]:
+    yield
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+vars(torch.cuda).update(
+    {thing.__name__: thing for thing in (_lazy_init, current_device, set_device, _exchange_device, synchronize)},
+    get_device_properties=get_device_properties,
+    Stream=Stream,
+    Event=Event,
+    stream=stream,
+    current_stream=Stream,
+    default_stream=Stream,
+    _maybe_exchange_device=_exchange_device,
+    _is_compiled=lambda: True,
+    is_available=lambda: _runtime.rig_gpu_count() > 0,
+    device_count=lambda: _runtime.rig_gpu_count(),
+    get_arch_list=lambda: _WHEEL_ARCHS.split() if _runtime.rig_gpu_count() else [],
+    is_current_stream_capturing=lambda: False,
+    mem_get_info=lambda device=None: (_MEMORY, _MEMORY),
+    memory_stats_as_nested_dict=lambda device=None: {},
+    # Random numbers come from the CPU's generator.
+    get_rng_state=lambda device=None: torch.get_rng_state(),
+    set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+    **dict.fromkeys(
+        ("manual_seed", "manual_seed_all", "empty_cache", "reset_peak_memory_stats", "set_stream"), _nothing
+    ),
+)
+torch._C._cuda_getArchFlags = lambda: _WHEEL_ARCHS
+torch._C._cuda_getCurrentRawStream = lambda device: 0
+
+_attention = torch.nn.functional.scaled_dot_product_attention
+
+
+def _attention_on_host(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def host(value: Any) -> Any:
+        return value.cpu() if isinstance(value, torch.Tensor) else value
+
+    return _attention(query.cpu(), *map(host, args), **{name: host(kwargs[name]) for name in kwargs}).to(query.device)
+
+
+if torch.__version__ < "2.5":  # these pick a kernel in code that only a GPU build has
+    torch.nn.functional.scaled_dot_product_attention = _attention_on_host
