@@ -1,0 +1,46 @@
+// Included just before pt_binding.cpp defines its module. The module keeps this release's list of
+// names, and each name that we know leads to our function.
+#pragma once
+
+#include "attention.h"
+#include "padding.h"
+
+#define DS_ROCM_COMPAT_PLAIN(name) ds_rocm_compat::inference::name
+#define DS_ROCM_COMPAT_TYPED(name) ds_rocm_compat::Typed<&ds_rocm_compat::inference::name>::call
+
+using UpstreamSoftmaxContext = decltype(ds_softmax_context<float>);
+#define ds_softmax_context ds_rocm_compat::inference::SoftmaxContext<UpstreamSoftmaxContext>::call
+
+#define _vector_add DS_ROCM_COMPAT_PLAIN(vector_add)
+#define apply_rotary_pos_emb DS_ROCM_COMPAT_PLAIN(apply_rotary_pos_emb)
+#define ds_gated_activation DS_ROCM_COMPAT_PLAIN(gated_activation)
+#define ds_layer_norm DS_ROCM_COMPAT_PLAIN(layer_norm)
+#define ds_layer_norm_residual DS_ROCM_COMPAT_PLAIN(layer_norm_residual)
+#define ds_layer_norm_residual_store_pre_ln_res DS_ROCM_COMPAT_PLAIN(layer_norm_residual_and_sum)
+#define ds_pre_rms_norm DS_ROCM_COMPAT_PLAIN(pre_rms_norm)
+#define ds_release_workspace DS_ROCM_COMPAT_PLAIN(release_workspace)
+#define ds_retake_workspace DS_ROCM_COMPAT_PLAIN(retake_workspace)
+#define ds_rms_norm DS_ROCM_COMPAT_PLAIN(rms_norm)
+#define moe_res_matmul DS_ROCM_COMPAT_PLAIN(moe_res_matmul)
+#define reset_cache DS_ROCM_COMPAT_PLAIN(reset_cache)
+
+#define add_padding DS_ROCM_COMPAT_TYPED(add_padding)
+#define allocate_workspace DS_ROCM_COMPAT_TYPED(allocate_workspace)
+#define ds_bias_add DS_ROCM_COMPAT_TYPED(bias_add)
+#define ds_bias_gelu DS_ROCM_COMPAT_TYPED(bias_gelu)
+#define ds_bias_relu DS_ROCM_COMPAT_TYPED(bias_relu)
+#define ds_bias_residual DS_ROCM_COMPAT_TYPED(bias_residual)
+#define ds_dequantize DS_ROCM_COMPAT_TYPED(dequantize)
+#define ds_linear_layer DS_ROCM_COMPAT_TYPED(linear_layer)
+#define ds_mlp_gemm DS_ROCM_COMPAT_TYPED(mlp_gemm)
+#define ds_qkv_gemm DS_ROCM_COMPAT_TYPED(qkv_gemm)
+#define ds_rms_mlp_gemm DS_ROCM_COMPAT_TYPED(rms_mlp_gemm)
+#define ds_rms_qkv DS_ROCM_COMPAT_TYPED(rms_qkv_gemm)
+#define ds_softmax DS_ROCM_COMPAT_TYPED(softmax)
+#define ds_softmax_context1 DS_ROCM_COMPAT_TYPED(softmax_context_int8)
+#define ds_vector_matmul DS_ROCM_COMPAT_TYPED(vector_matmul)
+#define einsum_sec_sm_ecm DS_ROCM_COMPAT_TYPED(einsum_sec_sm_ecm)
+#define fused_gemm_gelu DS_ROCM_COMPAT_TYPED(fused_gemm_gelu)
+#define padd_add_transform DS_ROCM_COMPAT_TYPED(pad_transform)
+#define repeat_kv_cache DS_ROCM_COMPAT_TYPED(repeat_kv_cache)
+#define residual_add_bias DS_ROCM_COMPAT_TYPED(residual_add_bias)

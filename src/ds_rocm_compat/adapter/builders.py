@@ -1,0 +1,86 @@
+"""Routes DeepSpeed's OpBuilder classes to us. Builders of other projects keep the original methods."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .. import build
+from ..messages import CompatError
+from ..stack import numbers, probe
+from ..toolchain import Toolchain, find_rocm
+from . import loading, prebuild
+from .describe import CPU_OPS, describe, is_deepspeeds
+from .support import obstacle
+
+
+def mend(module: ModuleType) -> None:
+    base, gpu_base = getattr(module, "OpBuilder", None), getattr(module, "CUDAOpBuilder", None)
+    # ColossalAI and others have a top-level `op_builder` of their own.
+    if not (base and gpu_base and hasattr(base, "deepspeed_src_path")):
+        return
+    if prebuild.in_setup():
+        prebuild.keep_gpu_builders()
+    # Up to 0.18, a machine with no ROCm folder counts as CUDA, whatever torch says.
+    base.is_rocm_pytorch = staticmethod(lambda: True)
+    for cls in (base, gpu_base):
+        if "installed_rocm_version" in vars(cls):
+            cls.installed_rocm_version = staticmethod(_rocm_version)
+        _route(cls, "jit_load", lambda builder, verbose=True: loading.load(builder, use_prebuilt=False))
+        _route(cls, "load", lambda builder, verbose=True: loading.load(builder, use_prebuilt=True))
+        _route(cls, "builder", prebuild.extension)
+        _route(cls, "hipify_extension", lambda builder: None)  # it would write into the source tree
+    _route_compatibility(base)
+    base.__init_subclass__ = classmethod(_route_compatibility)
+
+
+def _route(cls: type, name: str, ours: Callable[..., Any]) -> None:
+    """The original stays reachable, as the method's `__wrapped__`."""
+    original = vars(cls).get(name)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def method(builder: Any, *args: Any, **kwargs: Any) -> Any:
+        return (ours if is_deepspeeds(builder) else original)(builder, *args, **kwargs)
+
+    setattr(cls, name, method)
+
+
+def _route_compatibility(cls: Any) -> None:
+    _route(cls, "is_compatible", _is_compatible)
+    for subclass in cls.__subclasses__():
+        _route_compatibility(subclass)
+
+
+def _rocm_version() -> tuple[int, ...]:
+    try:
+        return find_rocm(probe().torch_hip).hip_version[:2]
+    except CompatError:
+        return numbers(probe().torch_hip)[:2]
+
+
+def _is_compatible(builder: Any, verbose: bool = False) -> bool:
+    reason = (
+        prebuild.obstacle_in_setup(builder) if prebuild.in_setup() else obstacle(builder) or _missing_compiler(builder)
+    )
+    builder.error_log = reason
+    if reason and verbose:
+        builder.warning(reason)
+    return not reason
+
+
+def _missing_compiler(builder: Any) -> str | None:
+    """It is not missed if the op is already built."""
+    try:
+        Toolchain.find(probe().torch_hip, not CPU_OPS.fullmatch(builder.name))
+        return None
+    except CompatError as error:
+        reason = str(error)
+    try:
+        op = describe(builder)
+    except CompatError as error:
+        return str(error)
+    return None if loading.has_usable_prebuilt(op, ()) or build.cached(op, ()) else reason

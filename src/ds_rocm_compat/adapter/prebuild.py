@@ -1,0 +1,66 @@
+"""Serves DeepSpeed's setup.py: `DS_BUILD_*` ops come out of the same pipeline and cache as JIT ones."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from .. import build
+from ..messages import CompatError
+from .describe import describe
+from .loading import targets_of
+from .support import obstacle
+
+
+def in_setup() -> bool:
+    """setup.py imports the top-level `op_builder`, and never `deepspeed` first."""
+    return "deepspeed" not in sys.modules and "setuptools" in sys.modules
+
+
+def _is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "").strip()
+    return value.isdecimal() and int(value) > 0
+
+
+def keep_gpu_builders() -> None:
+    """With no GPU in sight, DeepSpeed would pick its CPU accelerator and drop the requested ops."""
+    if any(_is_on(name) for name in os.environ if name.startswith("DS_BUILD_") and name != "DS_BUILD_STRING"):
+        os.environ.setdefault("DS_ACCELERATOR", "cuda")
+
+
+def obstacle_in_setup(builder: Any) -> str | None:
+    """setup.py skips an incompatible op in silence, even one that was asked for by name."""
+    reason = obstacle(builder)
+    if reason and _is_on(builder.BUILD_VAR):
+        raise CompatError(f"{reason} Unset {builder.BUILD_VAR} to install without it.")
+    return reason
+
+
+def extension(builder: Any) -> Any:
+    from setuptools import Extension
+    from torch.utils.cpp_extension import BuildExtension
+
+    op = describe(builder)
+    result = Extension(op.import_name, sources=[])
+    result.ds_rocm_compat_request = (op, targets_of(op))
+    if BuildExtension.build_extensions is not _build_extensions:
+        _build_extensions.original = BuildExtension.build_extensions  # type: ignore[attr-defined]
+        BuildExtension.build_extensions = _build_extensions
+    return result
+
+
+def _build_extensions(command: Any) -> None:
+    everything = command.extensions
+    ours = [item for item in everything if hasattr(item, "ds_rocm_compat_request")]
+    for item in ours:
+        target = Path(command.get_ext_fullpath(item.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # a running job may have it mapped
+        shutil.copy(build.obtain(*item.ds_rocm_compat_request), target)
+    command.extensions = [item for item in everything if item not in ours]
+    if command.extensions:
+        _build_extensions.original(command)  # type: ignore[attr-defined]
+    command.extensions = everything

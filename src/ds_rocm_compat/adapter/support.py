@@ -1,0 +1,42 @@
+"""Which ops can work on ROCm, and on this machine."""
+
+from __future__ import annotations
+
+import subprocess
+from typing import Any
+
+from ..messages import CompatError
+from ..toolchain import find_cxx
+from .describe import environment_flags
+
+NVIDIA_ONLY = {
+    "custom_collective": "its kernel is NVIDIA assembly",
+    "cutlass_ops": "it needs CUTLASS and NVIDIA's dskernels",
+    "dc": "it is written against NCCL and CUDA's stream classes",
+    "evoformer_attn": "it needs CUTLASS",
+    "fused_glu": "it needs NVIDIA's WMMA and cp.async instructions",
+    "gds": "it needs NVIDIA's GPUDirect Storage",
+    "ragged_device_ops": "it needs NVIDIA's dskernels",
+    "sparse_attn": "it needs Triton 1.0, which has no AMD back end",
+}
+
+
+def obstacle(builder: Any) -> str | None:
+    """Why this op cannot be built here even with a compiler; None if it can."""
+    if builder.name in NVIDIA_ONLY:
+        return f"{builder.name} cannot work on ROCm: {NVIDIA_ONLY[builder.name]}."
+    if builder.name == "async_io" and _lacks_libaio():
+        return "async_io needs libaio. Run `sudo apt install libaio-dev`, or point CFLAGS and LDFLAGS at it."
+    return None
+
+
+def _lacks_libaio() -> bool:
+    """Upstream's probe is C, and fails to link when CC is a C++ compiler."""
+    try:
+        cxx = find_cxx()
+    except CompatError:
+        return False  # the missing compiler is the thing to report
+    program = b"#include <libaio.h>\nint main() { return io_submit(0, 0, 0); }"
+    flags = (*environment_flags("CFLAGS"), *environment_flags("LDFLAGS"))
+    command = [*cxx, "-x", "c++", "-", "-x", "none", *flags, "-laio", "-o", "/dev/null"]
+    return subprocess.run(command, input=program, capture_output=True).returncode != 0

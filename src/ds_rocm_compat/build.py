@@ -1,0 +1,94 @@
+"""From an op to its module: look in the cache, else plan, stage, compile and publish."""
+
+from __future__ import annotations
+
+import importlib.util
+import time
+from pathlib import Path
+from types import ModuleType
+
+from .cache import folders, store
+from .cache.entry import Label
+from .cache.key import key_of
+from .messages import CompatError, say
+from .recipe.op import Op
+from .stack import Stack, probe, untested
+from .toolchain import Toolchain
+
+
+def cached(op: Op, archs: tuple[str, ...]) -> Path | None:
+    stack = probe()
+    try:
+        identity: str | None = Toolchain.find(stack.torch_hip, op.on_gpu).identity()
+    except CompatError:
+        identity = None
+    return store.find(op.name, key_of(stack, op), archs, identity)
+
+
+def obtain(op: Op, archs: tuple[str, ...]) -> Path:
+    """The op's library for these archs, built now if need be."""
+    return cached(op, archs) or _build_once(probe(), op, archs)
+
+
+def _build_once(stack: Stack, op: Op, archs: tuple[str, ...]) -> Path:
+    from .cache import turns
+
+    toolchain = Toolchain.find(stack.torch_hip, op.on_gpu)
+    versions = {"DeepSpeed": op.deepspeed, "torch": stack.torch}
+    if toolchain.rocm:
+        versions["ROCm"] = toolchain.rocm.release
+    description = ", ".join(f"{name} {version}" for name, version in versions.items())
+    label = Label(op.name, key_of(stack, op), toolchain.identity(), archs, description)
+    folder = folders.first_writable()
+    try:
+        with turns.turn(folder, label):
+            if path := store.find(op.name, label.key, archs, label.toolchain):
+                return path
+            say(f"building {op.name} for {', '.join(archs) or 'this CPU'} ({description}); later starts reuse it")
+            if parts := untested(versions, archs):
+                say(f"untested, but trying: {', '.join(parts)}. Check the result with `ds-rocm-compat verify`")
+            with turns.stage_folder(folder) as stage:
+                return store.publish(_compile(stack, op, toolchain, label, stage), label, folder)
+    except OSError as error:
+        raise CompatError(
+            f"Cannot build {op.name} in {folder.root}: {error}. "
+            f"If that folder is full or failing, set {folders.VARIABLE} to another."
+        ) from error
+
+
+def _compile(stack: Stack, op: Op, toolchain: Toolchain, label: Label, folder: Path) -> Path:
+    # Imported here to keep a warm load short.
+    from .jobs import run_all
+    from .recipe import commands
+    from .recipe.plan import make_plan
+    from .recipe.stage import stage
+
+    start = time.monotonic()
+    plan = make_plan(stack, op)
+    commands.link_outside_folders(plan, toolchain, folder)
+    stage(plan, folder)
+    log = folder.parent / f"{label.stem}.log"
+    log.unlink(missing_ok=True)
+    log.write_text("".join(f"# {name}: {outcome.why}\n" for name, outcome in plan.outcomes.items()), encoding="utf-8")
+    run_all(commands.compile_commands(plan, toolchain, label.archs), folder, log)
+    run_all([commands.link_command(plan, toolchain)], folder, log)
+    say(f"built {op.name} in {time.monotonic() - start:.0f} s")
+    return folder / commands.LIBRARY
+
+
+def import_library(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load(op: Op, archs: tuple[str, ...]) -> ModuleType:
+    path = obtain(op, archs)
+    try:
+        return import_library(op.name, path)
+    except ImportError as error:
+        if not path.exists():  # `cache clear` came in between
+            return load(op, archs)
+        raise CompatError(f"{op.name} is built, but does not load: {error}. Run `ds-rocm-compat doctor`.") from error

@@ -1,0 +1,1 @@
+"""Built ops on disk. docs/cache.md describes the layout."""

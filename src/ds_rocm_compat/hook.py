@@ -1,0 +1,77 @@
+"""Calls our mends when the modules that they mend are imported.
+
+This runs at the start of every interpreter, so it imports nothing that Python has not loaded anyway.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# A watched module, and ours whose `mend` takes it.
+MENDS = {
+    "op_builder.builder": "adapter.builders",
+    "deepspeed.ops.op_builder.builder": "adapter.builders",
+    "deepspeed.module_inject.replace_module": "adapter.injection",
+    "deepspeed.env_report": "adapter.env_report",
+    "torch._inductor.runtime.triton_helpers": "adapter.inductor",
+}
+
+
+def is_enabled() -> bool:
+    return os.environ.get("DS_ROCM_COMPAT", "").strip().lower() not in ("0", "false", "no", "off")
+
+
+def is_armed() -> bool:
+    return _Finder in sys.meta_path
+
+
+def arm() -> None:
+    if is_armed() or not is_enabled():
+        return
+    sys.meta_path.insert(0, _Finder)
+    for name in MENDS:
+        if name in sys.modules:
+            _mend(name, sys.modules[name])
+
+
+def _mend(name: str, module: "ModuleType") -> None:
+    # Each watched module has imported torch if there is one. Under pip's build isolation there is not.
+    if is_enabled() and getattr(sys.modules.get("torch.version"), "hip", None):
+        __import__(f"{__package__}.{MENDS[name]}", fromlist=["mend"]).mend(module)
+
+
+class _Finder:
+    searching: "set[str]" = set()
+
+    @classmethod
+    def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in MENDS or name in cls.searching:
+            return None
+        from importlib.util import find_spec
+
+        cls.searching.add(name)
+        try:
+            spec = find_spec(name) if target is None else None  # a reload keeps its loader
+        finally:
+            cls.searching.discard(name)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: "Any") -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        _mend(module.__name__, module)

@@ -1,0 +1,70 @@
+"""Runs compiler commands side by side, with progress, one log and one short error."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from .capacity import job_count
+from .messages import CompatError, say
+from .recipe.commands import Command
+
+_ERROR = re.compile(r"(?im)^.*(\berror\b:|undefined reference|multiple definition|cannot find|no space left).*$")
+
+
+def run_all(commands: list[Command], folder: Path, log_path: Path) -> None:
+    """Start them in order. The first failure, or Ctrl-C, ends the rest."""
+    waiting, finished, limit = list(commands), 0, job_count()
+    running: dict[subprocess.Popen[bytes], tuple[Command, Path]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < limit:
+                command, output = waiting.pop(0), folder / f"output-{len(waiting)}.txt"
+                with open(output, "wb") as file:
+                    running[_start(command, folder, file)] = command, output
+            time.sleep(0.01)
+            for process in [process for process in running if process.poll() is not None]:
+                command, output = running.pop(process)
+                _report(command, process.returncode, output.read_text(errors="replace"), log_path)
+                finished += 1
+                if len(commands) > 1:
+                    say(f"[{finished}/{len(commands)}] compiled {command.label}")
+    finally:
+        for process in running:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _start(command: Command, folder: Path, output: BinaryIO) -> subprocess.Popen[bytes]:
+    # A group of its own, so that the compilers behind hipcc can be ended with it.
+    return subprocess.Popen(
+        command.arguments,
+        cwd=folder,
+        env={**os.environ, "TMPDIR": ".", "LC_ALL": "C"},
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+
+
+def _report(command: Command, status: int, output: str, log_path: Path) -> None:
+    with open(log_path, "a", encoding="utf-8", errors="replace") as log:
+        log.write(f"$ {shlex.join(command.arguments)}\n{output}\n")
+    if not status:
+        return
+    if found := _ERROR.search(output):
+        cause = found[0].strip()
+    elif status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        cause = "The compiler was killed, probably for lack of memory. Try MAX_JOBS=1."
+    else:
+        cause = output.strip()[-300:] or f"exit status {status}"
+    raise CompatError(f"Building {command.label} failed:\n  {cause[:600]}\nFull log: {log_path}")

@@ -1,0 +1,283 @@
+"""Every fix, as data. The build, the `fixes` command, docs/fixes.md and the tests all read this list."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .edits import Edit, Flags, Patch, Replace, Rewrite, Translate
+
+INFERENCE, CORE = "transformer_inference", "inference_core_ops"
+MAIN_OPS = (INFERENCE, CORE)
+TRAINING_LAYERS = ("transformer", "stochastic_transformer")
+GPU_OPS = ("every GPU op",)
+ISSUES = "https://github.com/deepspeedai/DeepSpeed/issues"
+
+
+@dataclass(frozen=True)
+class Fix:
+    id: str
+    summary: str
+    symptom: str  # what users get without it
+    ops: tuple[str, ...]
+    edits: tuple[Edit, ...] = ()  # none: the fix is in Python, and applies on every ROCm torch
+    upstream: str = ""
+
+    def concerns(self, op: str, on_gpu: bool) -> bool:
+        return op in self.ops or (on_gpu and self.ops == GPU_OPS)
+
+
+FIXES = (
+    Fix(
+        "rocm-builder",
+        "Builds from a private copy of the sources, for the right GPUs, and asks no CUDA questions",
+        "`CUDA_HOME does not exist`, `cannot find -lcurand`, `not supported on ROCm`, or code for the wrong GPU",
+        GPU_OPS,
+    ),
+    Fix(
+        "compat-header",
+        "Turns bf16 on, with the operators and conversions that HIP lacks; a launch that fails raises",
+        "`undeclared identifier '__ll2bfloat16_rn'`, `multiple definition of ...`, or uninitialised output",
+        GPU_OPS,
+        (Flags(("-DBF16_AVAILABLE", "-include", "ds_rocm_compat/compat.h")),),
+        f"{ISSUES}/7843",
+    ),
+    Fix(
+        "warp-32",
+        "Uses a logical warp of 32 on every arch, in host and device code",
+        "`Tile size is either not a power of 2 or greater than the wavefront size`, or overrun shared memory",
+        GPU_OPS,
+        (
+            Flags(("-DROCM_WAVEFRONT_SIZE=32",)),
+            Rewrite(
+                r"(constexpr int hw_warp_size =) 64;",
+                r"\1 32;",
+                leftover=r"hw_warp_size = (?!32;|ROCM_WAVEFRONT_SIZE;).*",
+            ),
+        ),
+        f"{ISSUES}/5474",
+    ),
+    Fix(
+        "hipblas-calls",
+        "Takes the hipBLAS branch where the sources pass hipBLAS types to rocBLAS",
+        "`cannot convert 'hipblasHandle_t' to 'rocblas_handle'`",
+        GPU_OPS,
+        (
+            Rewrite("__HIP_PLATFORM_HCC__", "__HIP_PLATFORM_AMD__"),
+            Rewrite(r"#ifdef __HIP_PLATFORM_AMD__(?=\n[^#]*\brocblas_)", "#if 0"),
+            Rewrite(r"CUDA_R_32F(?=,\s+(algo|CUBLAS_GEMM_DEFAULT\w*)\))", "HIPBLAS_COMPUTE_32F"),
+        ),
+        f"{ISSUES}/5474",
+    ),
+    Fix(
+        "hipblas-link",
+        "Links hipBLAS",
+        "`undefined symbol: hipblasDestroy`",
+        (*MAIN_OPS, *TRAINING_LAYERS, "fp_quantizer"),
+        (Flags(link=("-Wl,--no-as-needed", "-lhipblas")),),
+    ),
+    Fix(
+        "hiprand-link",
+        "Links hipRAND",
+        "`undefined symbol: hiprandCreateGenerator`",
+        (*TRAINING_LAYERS, "fp_quantizer"),
+        (Flags(link=("-lhiprand",)),),
+    ),
+    Fix(
+        "hipify-names",
+        "Translates the CUDA names that an older torch's hipify lacks",
+        "`'cublasGemmAlgo_t' has not been declared`, `'cuda_bf16.h' file not found`",
+        GPU_OPS,
+        (
+            Translate("cublasGemmAlgo_t", "hipblasGemmAlgo_t"),
+            Translate("cuda_bf16.h", "hip/hip_bf16.h"),
+            Translate("__nv_bfloat16", "__hip_bfloat16"),
+            Translate("__nv_bfloat162", "__hip_bfloat162"),
+        ),
+    ),
+    Fix(
+        "bf16-rounding",
+        "Converts between integers and bf16 as NVIDIA does: one rounding, and saturation",
+        "some integers convert to the wrong bf16",
+        GPU_OPS,
+        (
+            Rewrite(
+                r"#ifdef __HIP_PLATFORM_AMD__(?=\n[^#]*bfloat16[^#]*#else\n[^#]*bfloat16\w*_rn\()",
+                "#if 0",
+                "conversion_utils.h",
+            ),
+        ),
+    ),
+    Fix(
+        "half-infinities",
+        "Makes the half-precision infinities from their bits",
+        "fp16 minima and maxima start from +31744 and +64512, so that quantize returns zeros",
+        GPU_OPS,
+        (
+            Rewrite(
+                r"constexpr __(?:nv_|hip_)?(half|bfloat16)_raw (\w+) = \{(0x\w{4})\};",
+                r"const auto \2 = ds_rocm_compat::\1_from_bits(\3);",
+                "reduction_utils.h",
+                leftover=r"__(half|nv_bfloat16|hip_bfloat16)_raw\b.*",
+            ),
+            Rewrite(
+                r"__half2\{_Float16_2\{(0x[7F]C00), \1\}\}",
+                r"__half2half2(ds_rocm_compat::half_from_bits(\1))",
+                "reduction_utils.h",
+                leftover=r"(?m)^[^/\n]*_Float16_2\W*0x(?!0000).*",
+            ),
+        ),
+    ),
+    Fix(
+        "short-block-reduction",
+        "Reduces over the threads that exist when a block is smaller than a warp",
+        "layer norm, RMS norm and quantize return garbage at widths 136 to 512",
+        (*MAIN_OPS, "quantizer"),
+        (Patch("short-block-reduction"),),
+    ),
+    Fix(
+        "rms-norm-scale",
+        "Keeps RMS norm's scale in fp32",
+        "RMS norm loses precision in fp16 when activations are large",
+        MAIN_OPS,
+        (
+            Rewrite(r"const T denom = conversion::to<T>\((.*)\);", r"const float denom = \1;", "rms_norm*.cu"),
+            Rewrite(
+                r"(iteration_buffer\[j\]) \*= denom;",
+                r"\1 = conversion::to<T>(conversion::to<float>(\1) * denom);",
+                "rms_norm*.cu",
+                leftover=r"T denom\b.*|\*= denom\b",
+            ),
+        ),
+    ),
+    Fix(
+        "inference-entry-points",
+        "Checks every argument, serves the shapes that upstream's kernels get wrong, and grows the KV cache",
+        "wrong results or a crash for narrow or wide norms, long texts, a larger batch, rotary embedding and more",
+        (INFERENCE,),
+        (
+            Patch("inference-entry-points"),
+            Replace(("softmax.cu", "transform.cu", "apply_rotary_pos_emb.cu", "dequantize.cu"), ("kernels.hip",)),
+        ),
+    ),
+    Fix(
+        "core-entry-points",
+        "Checks every argument, and serves the shapes that upstream's kernels get wrong",
+        "wrong results for narrow or very wide norms, odd widths and batched products that are not square",
+        (CORE,),
+        (
+            Patch("core-entry-points"),
+            Replace(
+                ("bias_activation.cpp", "layer_norm.cpp", "rms_norm.cpp", "gated_activation_kernels.cpp"),
+                ("kernels.hip",),
+            ),
+        ),
+    ),
+    Fix(
+        "fp6-refusal",
+        "Makes the two FP6 functions raise, so that the rest builds",
+        "`invalid input constraint 'l' in asm`, or FP6 kernels that do nothing",
+        (CORE,),
+        (
+            Rewrite(r'#include "(cuda_)?linear_kernels.h"', '#include "ds_rocm_compat/core_ops/fp6.h"', "core_ops.cpp"),
+            Replace(("cuda_linear/*",)),
+        ),
+        f"{ISSUES}/7565",
+    ),
+    Fix(
+        "injected-layers",
+        "Binds an injected layer's arguments by name, and keeps its KV cache and transformers' the same",
+        "wrong tokens with transformers 4.53 and later, after a one-token prompt, or in beam search",
+        (INFERENCE,),
+    ),
+    Fix(
+        "tensor-data",
+        "Rewrites `Tensor.data<T>()` to `data_ptr<T>()`",
+        "a log buried in deprecation warnings",
+        GPU_OPS,
+        (Rewrite(r"\.data<", ".data_ptr<"),),
+        f"{ISSUES}/7843",
+    ),
+    Fix(
+        "optimizer-lists",
+        "Steps over empty tensors, and refuses mixed dtypes",
+        "no parameter is updated when the last one is empty",
+        ("fused_adam", "fused_lion"),
+        (Patch("optimizer-lists"),),
+    ),
+    Fix(
+        "quantizer-entry-points",
+        "Checks every argument, and serves every dtype and group size",
+        "uninitialised codes for large groups or bf16 input; fp32 fake quantization rounds to whole numbers",
+        ("quantizer",),
+        (Patch("quantizer-entry-points"), Replace(("fake_quantizer.cu",))),
+    ),
+    Fix(
+        "fp-quantizer-bounds",
+        "Stays within the tensors, and refuses what the kernels lack",
+        "writes past the end unless the groups are a multiple of 8; no output for fp32 or large groups",
+        ("fp_quantizer",),
+        (
+            Patch("fp-quantizer-blocks"),
+            Rewrite(r"int tidx = \(blockIdx.*\* vector_size;", r"\g<0>\n    if (tidx >= total_num_elements) return;"),
+            Rewrite(
+                r"int total_elems = at::numel\(val\);",
+                r"\g<0>\n    TORCH_CHECK(val.is_cuda() && val.is_contiguous() && val.element_size() == 2 && "
+                r"val.is_floating_point() && group_size > 0 && group_size % 8 == 0 && val.numel() % group_size == 0, "
+                r'"fp_quantizer needs contiguous fp16 or bf16 values on the GPU, in groups of a multiple of 8");',
+            ),
+            # HIP's tiles cannot shuffle 16-bit types.
+            Rewrite(
+                r"reduce::_block<T, 1, ROp::Max>\(tb, warp, &cur_max\);",
+                "float wide_max = conversion::to<float>(cur_max); reduce::_warp<float, ROp::Max>(warp, &wide_max); "
+                "cur_max = conversion::to<T>(wide_max);",
+            ),
+        ),
+    ),
+    Fix(
+        "random-ltd-entry-points",
+        "Checks every argument, sorts any number of tokens, and gathers each layer's own mask",
+        "a crash beyond 2048 tokens; the first layer's mask in every layer",
+        ("random_ltd",),
+        (Patch("random-ltd-entry-points"), Replace(("token_sort.cu", "slice_attn_masks.cu"))),
+    ),
+    Fix(
+        "spatial-entry-points",
+        "Checks every argument, and serves every dtype, layout and channel count",
+        "the process aborts",
+        ("spatial_inference",),
+        (Patch("spatial-entry-points"),),
+    ),
+    Fix(
+        "gemm-algorithm",
+        "Asks hipBLAS for its default algorithm, and raises if a product fails",
+        "`!!!! kernel execution error` is printed, and training goes on with uninitialised numbers",
+        TRAINING_LAYERS,
+        (
+            Rewrite(r"(cu|hip)blasGemmAlgo_t\(\w+\.gemm_algos\[\d\]\)", "HIPBLAS_GEMM_DEFAULT"),
+            Rewrite(r"if \(test_gemm\) \{", "if (false) {", "context.h"),  # hipBLAS has no other to time
+            Rewrite(
+                "return EXIT_FAILURE;", 'throw std::runtime_error("a hipBLAS product failed");', "cublas_wrappers.cu"
+            ),
+        ),
+    ),
+    Fix(
+        "stochastic-barriers",
+        "Keeps the barriers that stochastic mode leaves out",
+        "warps overwrite each other's partial sums",
+        ("stochastic_transformer",),
+        (Flags(("-U__STOCHASTIC_MODE__",)),),
+    ),
+    Fix(
+        "inductor-without-gpu",
+        "Lets torch's inductor be imported where there is no GPU",
+        "`No HIP GPUs are available` from `import deepspeed`, or from `torch.compile` on the CPU",
+        (),
+    ),
+    Fix(
+        "lean-binding",
+        "Compiles the binding with fewer of torch's headers",
+        "a build that takes twice as long",
+        (*MAIN_OPS, "fused_adam", "fused_lamb", "fused_lion", "ragged_ops", "spatial_inference"),
+        (Rewrite("#include <torch/extension.h>", '#include "ds_rocm_compat/torch_lite.h"'),),
+    ),
+)
