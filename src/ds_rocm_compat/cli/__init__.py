@@ -1,0 +1,43 @@
+"""The `ds-rocm-compat` command. Exit status: 0 fine, 1 something is broken, 2 bad usage."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from ..adapter.installed import stdout_to_stderr
+from ..messages import CompatError, say
+from . import build, cache, doctor, fixes, verify
+from .common import UsageError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("ds-rocm-compat", description="Makes DeepSpeed's compiled ops work on AMD GPUs.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (build, verify, doctor, fixes, cache):
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.set_defaults(module=module, parser=command)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+    return parser
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    try:
+        with stdout_to_stderr():
+            result = options.module.run(options)
+    except UsageError as error:
+        options.parser.error(str(error))
+    except (CompatError, OSError) as error:
+        say(str(error))
+        if options.json:
+            print(json.dumps({"ok": False, "error": str(error)}))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(result, indent=1) if options.json else "\n".join(options.module.as_text(result)))
+    return 0 if result["ok"] else 1

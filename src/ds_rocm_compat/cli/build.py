@@ -1,0 +1,45 @@
+"""Fill the cache ahead of time; needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from .. import archs, build
+from ..adapter.describe import describe
+from ..adapter.installed import builders
+from ..adapter.support import obstacle
+from ..messages import CompatError
+from .common import UsageError, chosen_ops, enabled_stack
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="default: transformer_inference and inference_core_ops")
+    parser.add_argument(
+        "--arch",
+        action="append",
+        default=[],
+        help="such as gfx942,gfx1100; default: PYTORCH_ROCM_ARCH, else this machine's",
+    )
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    try:
+        requested = archs.parse(" ".join(options.arch), "--arch")
+    except CompatError as error:
+        raise UsageError(str(error)) from None
+    enabled_stack()
+    known = builders()
+    chosen = [known[name] for name in chosen_ops(options.ops, known)]
+    if reason := next(filter(None, map(obstacle, chosen)), None):
+        raise CompatError(reason)
+    libraries = {
+        op.name: str(build.obtain(op, (requested or archs.targets()) if op.on_gpu else ()))
+        for op in map(describe, chosen)
+    }
+    return {"ok": True, "libraries": libraries}
+
+
+def as_text(result: dict[str, Any]) -> Iterable[str]:
+    return (f"{name}: {path}" for name, path in result["libraries"].items())

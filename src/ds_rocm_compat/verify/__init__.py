@@ -1,0 +1,1 @@
+"""Runs the ops' kernels against plain PyTorch. The tests run the same cases."""

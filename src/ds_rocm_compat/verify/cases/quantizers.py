@@ -1,0 +1,194 @@
+"""Rounding may fall either way at a tie, so codes are judged by the values that they stand for."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+from ..registry import Shapes, check
+from ..trial import Trial
+
+OP, HALF = "quantizer", ("fp16",)
+FORMATS = [(bits, symmetric) for bits in (8, 4) for symmetric in (True, False)]
+GROUPS = Shapes(
+    quick=[(4, size) for size in (16, 100, 256, 2048, 16392)],
+    sweep=[(4, size) for size in (*range(8, 1025, 8), 4096, 4104, 8192, 12288, 16384, 40960, 40968)],
+    draw=lambda random: (4 * random.randint(1, 9), 2 * random.randint(2, 2000)),
+)
+FEW_GROUPS = Shapes(GROUPS.quick, [(4, size) for size in (8, 136, 512, 8200, 40960, 40968, 98312)], GROUPS.draw)
+
+
+def _kind(t: Trial, symmetric: bool) -> Any:
+    return t.module.Symmetric if symmetric else t.module.Asymmetric
+
+
+def _decoded(codes: torch.Tensor, parameters: torch.Tensor, bits: int) -> torch.Tensor:
+    codes, parameters = codes.cpu().long(), parameters.cpu().double()
+    if bits == 4:
+        codes = torch.stack([codes >> 4, ((codes & 15) ^ 8) - 8], -1)
+    return codes.view(len(parameters), -1) * parameters[:, :1] + parameters[:, 1:].sum(1, keepdim=True)
+
+
+def _expect_quantized(t: Trial, result: list[torch.Tensor], values: torch.Tensor, bits: int, symmetric: bool) -> None:
+    """`values` has a row for each group, with both signs in it. Only the top code may be a whole step off."""
+    span = 2 * values.abs().amax(1) if symmetric else values.amax(1) - values.amin(1)
+    t.expect(result[1][:, 0], (span / 2**bits).float())
+    steps = (values - _decoded(result[0], result[1], bits)) / (span / 2**bits)[:, None]
+    noise = 0.01 + t.tolerance * 2**bits / 4
+    allowed = torch.where(values.amax(1, keepdim=True) - values < (span / 2**bits)[:, None], 1, 0.5) + noise
+    t.holds((steps.abs() <= allowed).all(), f"{bits}-bit codes are the nearest")
+
+
+def _values(t: Trial, groups: int, size: int) -> torch.Tensor:
+    values = t.random(groups, size)
+    values[:, 0], values[:, 1] = 1, -0.5
+    return values
+
+
+def _random_codes(t: Trial, groups: int, size: int, bits: int, symmetric: bool) -> list[torch.Tensor]:
+    parameters = torch.cat([t.random(groups, 1).abs() + 0.5, t.random(groups, 1 - symmetric)], 1) / 2**bits
+    return [t.integers(-128, 128, groups * size * bits // 8), parameters.float()]
+
+
+@check(OP, "quantize", GROUPS)
+def quantize(t: Trial, groups: int, size: int) -> None:
+    values = _values(t, groups, size)
+    for bits, symmetric in FORMATS:
+        _expect_quantized(t, t.call(values, groups, bits, _kind(t, symmetric)), values, bits, symmetric)
+
+
+@check(OP, "dequantize", FEW_GROUPS, HALF)
+@check(OP, "dequantize_fp32", FEW_GROUPS, ("fp32",))
+def dequantize(t: Trial, groups: int, size: int) -> None:
+    for bits, symmetric in FORMATS:
+        codes, parameters = _random_codes(t, groups, size, bits, symmetric)
+        t.expect(
+            t.call(codes, parameters, groups, bits, _kind(t, symmetric)), _decoded(codes, parameters, bits).flatten()
+        )
+
+
+@check(OP, "dequantize_int8_to_half_experimental", Shapes([(3, 16), (64, 32), (32, 10)]), HALF)
+@check(OP, "dequantize_int4_to_half_experimental", Shapes([(3, 16), (64, 32), (32, 10)]), HALF)
+def dequantize_unsigned(t: Trial, groups: int, size: int) -> None:
+    packed = "int4" in t.function
+    stored = t.integers(0, 256, groups, size // (1 + packed), dtype=torch.uint8)
+    codes = torch.stack([stored >> 4, stored & 15], -1).flatten(1) if packed else stored
+    scales, minima = t.random(groups, 1, mean=20), t.random(groups, 1)
+    t.expect(t.call(stored, scales, minima, groups, size), codes / scales + minima)
+
+
+def _swizzled(values: torch.Tensor) -> torch.Tensor:
+    """For 2 nodes of 2 devices."""
+    return values.view(2, 2, -1).transpose(0, 1).reshape(values.shape)
+
+
+@check(OP, "swizzle_quant", FEW_GROUPS, HALF)
+def swizzle_quant(t: Trial, groups: int, size: int) -> None:
+    values = _values(t, groups, size)
+    for bits, symmetric in FORMATS:
+        _expect_quantized(
+            t, t.call(values, groups, bits, _kind(t, symmetric), 1, 2, 2), _swizzled(values), bits, symmetric
+        )
+
+
+@check(OP, "quantized_reduction", Shapes([(4, 64), (4, 100), (4, 2048)], FEW_GROUPS.sweep[1:]), HALF)
+def quantized_reduction(t: Trial, groups: int, size: int) -> None:
+    for bits, symmetric in FORMATS:
+        codes, parameters = _random_codes(t, 2 * groups, size, bits, symmetric)
+        total = _decoded(codes, parameters, bits).view(2, groups, size).sum(0)
+        _expect_quantized(
+            t, t.call(codes, parameters, 2 * groups, groups, bits, _kind(t, symmetric), 2), total, bits, symmetric
+        )
+
+
+def _expect_feedback(t: Trial, result: list[torch.Tensor], values: torch.Tensor, error: torch.Tensor) -> None:
+    _expect_quantized(t, result, values + error, 4, True)
+    t.expect(t.gpu(error), error.lerp(values + error - _decoded(result[0], result[1], 4), 0.25), slack=4)
+
+
+@check(OP, "loco_swizzle_quant", Shapes([(4, 256), (8, 100)]), HALF, in_every_release=False)
+def loco_swizzle_quant(t: Trial, groups: int, size: int) -> None:
+    values, error = _values(t, groups, size), t.random(groups, size, scale=0.2)
+    _expect_feedback(t, t.call(values, error, 0.75, groups, 4, _kind(t, True), 1, 2, 2), _swizzled(values), error)
+
+
+@check(OP, "loco_quantized_reduction", Shapes([(4, 256), (8, 100)]), HALF, in_every_release=False)
+def loco_quantized_reduction(t: Trial, groups: int, size: int) -> None:
+    (codes, parameters), error = _random_codes(t, 2 * groups, size, 4, True), t.random(groups, size, scale=0.2)
+    total = _decoded(codes, parameters, 4).view(2, groups, size).sum(0)
+    _expect_feedback(t, t.call(codes, parameters, error, 0.75, 2 * groups, groups, 4, _kind(t, True), 2), total, error)
+
+
+def fake_quantize(t: Trial, groups: int, size: int) -> None:
+    values = _values(t, groups, size)
+    highest = (values if "asym" in t.function else values.abs()).amax(1, keepdim=True)
+    lowest = values.amin(1, keepdim=True) if "asym" in t.function else -highest
+    step, result = (highest - lowest) / 16, t.call(values, groups, 4).cpu().double()
+    codes = (result - lowest) / step
+    t.holds((codes - codes.round()).abs().max() < 0.02, "results lie on the 4-bit grid")
+    t.holds(((result - values) / step).abs().max() < (1.02 if "_sr_" in t.function else 0.52), "results are near")
+    t.holds(((result - values) / step).mean().abs() < 0.1, "rounding is unbiased")
+
+
+for _name in ("quantize", "sr_quantize", "quantize_asym", "sr_quantize_asym"):
+    check(OP, f"ds_{_name}_{{}}", Shapes([(2, 1024), (3, 1001)]), ("fp32", "fp16"), in_every_release=False)(
+        fake_quantize
+    )
+
+
+FLOAT_FORMATS = ((8, 3), (12, 4), (6, 2), (4, 1))  # bits, of which the mantissa has
+FLOAT_GROUPS = Shapes(
+    [(8, 512), (3, 128)], [(5, size) for size in (8, 256, 264, 1024, 1536)] + [(1, 64), (12, 64), (33, 64)]
+)
+SIXTEEN_BITS = ("fp16", "bf16")
+
+
+def _tensor_count(t: Trial, function: str) -> int:
+    """Releases differ in whether they take an output, and a tensor of scales."""
+    return len(re.findall(r"arg\d+: torch.Tensor", getattr(t.module, function).__doc__))
+
+
+def _float_codes(t: Trial, values: torch.Tensor, bits: int, mantissa: int) -> Any:
+    groups, size = values.shape
+    output = torch.ones(groups, size * bits // 8 + 4, dtype=torch.uint8)
+    tensors = [[values], [output, values], [output, values, torch.ones(groups, 1)]][_tensor_count(t, "quantize") - 1]
+    return t.call(*tensors, size, 0, bits, mantissa, function="quantize")
+
+
+def _expect_near(t: Trial, actual: torch.Tensor, values: torch.Tensor, bits: int, mantissa: int) -> None:
+    """Within a step of the mantissa, or within the format's smallest normal number."""
+    smallest = {8: 2**-6 / 480, 12: 0.0, 6: 2**-2 / 28, 4: 1 / 6}[bits] * values.abs().amax(1, keepdim=True)
+    allowed = torch.maximum(values.abs() * (2**-mantissa + t.tolerance), smallest * (1 + t.tolerance) + 1e-6)
+    t.holds(((actual.cpu().double() - values).abs() <= allowed).all(), f"fp{bits} keeps each value")
+
+
+@check("fp_quantizer", "quantize", FLOAT_GROUPS, SIXTEEN_BITS)
+@check("fp_quantizer", "dequantize", FLOAT_GROUPS, SIXTEEN_BITS)
+def float_round_trip(t: Trial, groups: int, size: int) -> None:
+    values = t.random(groups, size)
+    for bits, mantissa in FLOAT_FORMATS:
+        tensors = [t.unwritten(groups, size), _float_codes(t, values, bits, mantissa), torch.ones(groups, 1)]
+        t.call(*tensors[: _tensor_count(t, "dequantize")], size, mantissa, bits - mantissa - 1, function="dequantize")
+        _expect_near(t, t.gpu(tensors[0]), values, bits, mantissa)
+
+
+@check("fp_quantizer", "selective_dequantize", dtypes=SIXTEEN_BITS, in_every_release=False)
+def selective_dequantize(t: Trial) -> None:
+    values, output, chosen = t.random(5, 128), t.unwritten(2, 128), torch.tensor([4, 1], dtype=torch.int32)
+    t.call(output, _float_codes(t, values, 8, 3), chosen, 128, 3, 4)
+    _expect_near(t, t.gpu(output), values[chosen], 8, 3)
+
+
+@check("fp_quantizer", "get_scales", dtypes=("bf16",), in_every_release=False)
+def get_scales(t: Trial) -> None:
+    values = t.random(8, 128)
+    stored = _float_codes(t, values, 8, 3)[:, 128:].contiguous()
+    t.expect(t.call(stored, 8), (values.abs().amax(1, keepdim=True) / 480).float())
+
+
+@check("fp_quantizer", "quantize", Shapes([(2048, "at most 1536"), (100, "divisible by 8|multiple of 8")]), ("bf16",))
+def float_group_that_no_kernel_serves(t: Trial, size: int, complaint: str) -> None:
+    with t.raises(complaint):
+        _float_codes(t, t.random(8, size), 8, 3)
