@@ -14,6 +14,7 @@ from .messages import CompatError
 
 TESTED = {"DeepSpeed": ("0.14.0", "0.20.4"), "torch": ("2.3", "2.9"), "ROCm": ("6.0", "6.3")}
 TESTED_ARCHS = ("gfx942", "gfx1100")
+TORCH_ADVICE = "Run `pip install --force-reinstall torch --index-url URL`, with the ROCm URL at pytorch.org."
 
 
 def numbers(version: str) -> tuple[int, ...]:
@@ -42,9 +43,9 @@ def probe() -> Stack:
     try:
         import torch
     except ImportError:
-        raise CompatError("torch is not installed. Install a ROCm build: see pytorch.org/get-started") from None
+        raise CompatError(f"torch is not installed. {TORCH_ADVICE}") from None
     if not torch.version.hip:
-        raise CompatError(f"torch {torch.__version__} is not a ROCm build. Install one: see pytorch.org/get-started")
+        raise CompatError(f"torch {torch.__version__} is not a ROCm build. {TORCH_ADVICE}")
     flags = [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}"]
     for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):
         if value := getattr(torch._C, f"_PYBIND11_{name}", None):  # gone in torch 2.9

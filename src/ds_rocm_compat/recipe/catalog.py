@@ -65,6 +65,7 @@ FIXES = (
             Rewrite("__HIP_PLATFORM_HCC__", "__HIP_PLATFORM_AMD__"),
             Rewrite(r"#ifdef __HIP_PLATFORM_AMD__(?=\n[^#]*\brocblas_)", "#if 0"),
             Rewrite(r"CUDA_R_32F(?=,\s+(algo|CUBLAS_GEMM_DEFAULT\w*)\))", "HIPBLAS_COMPUTE_32F"),
+            Rewrite(r"CUBLAS_GEMM_ALGO\d+_TENSOR_OP", "HIPBLAS_GEMM_DEFAULT"),  # hipBLAS has no other
         ),
         f"{ISSUES}/5474",
     ),
@@ -173,6 +174,13 @@ FIXES = (
         ),
     ),
     Fix(
+        "gated-template",
+        "Declares the gated activations' template for the device, as its specialisations are",
+        "`no function template matches function template specialization 'gated_act_fn'`",
+        (CORE,),
+        (Rewrite(r"(?m)^float gated_act_fn\(", "DS_D_INLINE float gated_act_fn("),),
+    ),
+    Fix(
         "fp6-refusal",
         "Makes the two FP6 functions raise, so that the rest builds",
         "`invalid input constraint 'l' in asm`, or FP6 kernels that do nothing",
@@ -258,6 +266,19 @@ FIXES = (
             Rewrite(
                 "return EXIT_FAILURE;", 'throw std::runtime_error("a hipBLAS product failed");', "cublas_wrappers.cu"
             ),
+        ),
+    ),
+    Fix(
+        "training-layer-limits",
+        "Serves odd head counts and every length, and refuses the sizes that the kernels lack",
+        "wrong gradients with odd head counts or 512 to 1024 tokens",
+        TRAINING_LAYERS,
+        (
+            Patch("training-layer-limits"),
+            Replace((), ("kernels.hip",)),
+            Rewrite(r"hidden_dim > 128 \|\| hidden_dim < 16", r"\g<0> || heads % 2", "transform_kernels.cu"),
+            # HIP 6.0 cannot divide halves on the host.
+            Rewrite(r"T\(1\.0\) / T\((sqrt\(_hidden_size / _heads\))\)", r"float(1 / \1)"),
         ),
     ),
     Fix(

@@ -45,7 +45,7 @@ def require_math_headers(rocm: Rocm) -> None:
     if missing := [package for header, package in needed.items() if not (rocm.root / "include" / header).is_file()]:
         raise CompatError(
             f"The ROCm in {rocm.root} lacks the hipBLAS or rocThrust headers. "
-            f"Run `sudo apt install {' '.join(missing)}` (Debian's own names start with `lib`; Fedora's end in `-devel`)."
+            f"Run `sudo apt install {' '.join(missing)}` (on Debian, prefix `lib`; on Fedora, `-devel`)."
         )
 
 

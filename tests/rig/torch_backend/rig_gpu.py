@@ -79,29 +79,29 @@ def get_device_properties(device: Any = None) -> SimpleNamespace:
     )
 
 
-class Stream:
-    """Every launch is synchronous, so there is nothing to wait for."""
-
-    cuda_stream = 0
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.device = torch.device("cuda", current_device())
-
-    def synchronize(self, *args: Any) -> None:
-        synchronize()
-
-    wait_stream = wait_event = wait = synchronize
-
-    def query(self) -> bool:
-        return True
-
-
-class Event(Stream):
-    def record(self, stream: Any = None) -> None:
-        self.time = time.perf_counter()
-
-    def elapsed_time(self, end: Event) -> float:
-        return (end.time - self.time) * 1000
+def _synchronous(name: str) -> type:
+    """A stream or event class. Every launch is synchronous, so there is nothing to wait for."""
+    # Dynamo insists on these base classes: abstract ones up to torch 2.5, and torch's own since.
+    base = getattr(torch._streambase, f"_{name}Base") if torch.__version__ < "2.6" else getattr(torch, name)
+    identity = {"stream_id": 0, "device_index": 0, "device_type": 1} if base is torch.Stream else {}
+    methods = dict.fromkeys(
+        ("synchronize", "wait", "wait_event", "wait_stream", "record_event"), lambda *_: synchronize()
+    )
+    return type(
+        name,
+        (base,),
+        {
+            **methods,
+            "__new__": lambda cls, *args, **kwargs: base.__new__(cls, **identity),
+            "__init__": _nothing,
+            "__eq__": lambda self, other: True,
+            "__hash__": lambda self: 0,
+            "cuda_stream": 0,
+            "query": lambda self: True,
+            "record": lambda self, stream=None: setattr(self, "time", time.perf_counter()),
+            "elapsed_time": lambda self, end: (end.time - self.time) * 1000,
+        },
+    )
 
 
 @contextlib.contextmanager
@@ -113,6 +113,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+Stream, Event = _synchronous("Stream"), _synchronous("Event")
 vars(torch.cuda).update(
     {thing.__name__: thing for thing in (_lazy_init, current_device, set_device, _exchange_device, synchronize)},
     get_device_properties=get_device_properties,

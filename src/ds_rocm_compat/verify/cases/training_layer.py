@@ -14,9 +14,9 @@ from .rowwise import gelu
 
 EPSILON, BATCH = 1e-5, 2
 DTYPES = ("fp32", "fp16")
-STYLES = ("pre-norm", "post-norm", "checkpoints", "invertible")
+STYLES = ("pre-norm", "post-norm", "checkpoints", "invertible", "narrow", "wide")
 LAYERS = Shapes(
-    quick=[(16, 256, 4, "pre-norm"), (32, 256, 2, "post-norm")],
+    quick=[(16, 256, 4, "pre-norm"), (32, 160, 5, "post-norm")],
     sweep=[(16, 256, 4, style) for style in STYLES]
     + [(tokens, 256, 2, "pre-norm") for tokens in (48, 64, 80, 128, 144, 256, 272, 384, 528)]
     + [
@@ -56,18 +56,18 @@ class Layer:
         )
         self.flags = (self.checkpoints, self.invertible, self.checkpoints)
         self.x, self.mask = t.random(BATCH, tokens, width), (t.random(BATCH, 1, 1, tokens) > 1).double() * -10000
-        self.weights = []
+        self.weights, inner = [], {"narrow": width + 8, "wide": 6 * width}.get(style, 4 * width)
         for outputs, inputs in (
             (3 * width, width),
             (width, width),
             (width, 0),
-            (4 * width, width),
-            (width, 4 * width),
+            (inner, width),
+            (width, inner),
             (width, 0),
         ):
             weight = t.random(outputs, inputs, scale=inputs**-0.5) if inputs else t.random(outputs, mean=1, scale=0.1)
             self.weights += [weight, t.random(outputs, scale=0.1)]
-        sizes = (self.id, BATCH, width, heads, 4 * width, dropout, dropout, EPSILON, 7)
+        sizes = (self.id, BATCH, width, heads, inner, dropout, dropout, EPSILON, 7)
         stochastic = t.module.__name__.startswith("stochastic")
         t.call(
             *sizes, self.pre_norm, False, *self.flags, stochastic, function=f"create_transformer_layer_{t.dtype_name}"
@@ -123,7 +123,13 @@ def mean_is_kept(t: Trial) -> None:
     t.expect(layer.forward()[-1].detach(), layer.x.mean(-1).flatten(), WHOLE_LAYER)
 
 
+def shape_that_no_kernel_serves(t: Trial) -> None:
+    with t.raises("multiple of 32"):
+        Layer(t, 16, 48, 2, "pre-norm").forward()
+
+
 for _op in ("transformer", "stochastic_transformer"):
     check(_op, "backward_{}", LAYERS, DTYPES)(forward_and_backward)
     check(_op, "forward_{}", dtypes=DTYPES)(dropout_keeps_its_share)
+    check(_op, "forward_{}", dtypes=DTYPES)(shape_that_no_kernel_serves)
     check(_op, "create_transformer_layer_{}", dtypes=DTYPES)(mean_is_kept)

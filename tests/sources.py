@@ -1,0 +1,25 @@
+"""DeepSpeed's source trees, and copies of this checkout."""
+
+import shutil
+import subprocess
+import tarfile
+
+from rig.registries import deepspeed_sdist
+from stacks import CHECKOUT
+
+
+def unpack_deepspeed(version, folder, wanted=lambda name: True):
+    with tarfile.open(deepspeed_sdist(version)) as archive:
+        archive.extractall(folder, [member for member in archive if wanted(member.name.partition("/")[2])])
+    return folder / f"deepspeed-{version}"
+
+
+def commit_all(folder):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "all"]):
+        subprocess.run(["git", *command], cwd=folder, check=True)
+    return folder
+
+
+def copy_checkout(target):
+    return shutil.copytree(CHECKOUT, target, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests"))

@@ -1,0 +1,144 @@
+"""Runs commands on the rig's stacks."""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import textwrap
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ds_rocm_compat.recipe.catalog import MAIN_OPS as MAIN_OPS
+from ds_rocm_compat.stack import TESTED
+
+TESTS = Path(__file__).parent
+CHECKOUT = TESTS.parent
+SCRIPTS = TESTS / "scripts"
+NEWEST_DEEPSPEED = TESTED["DeepSpeed"][1]
+# A prefix for commands that must obey file permissions, also when the tests run as root.
+UNPRIVILEGED = ("setpriv", "--bounding-set=-dac_override,-dac_read_search") if os.geteuid() == 0 else ()
+
+
+@dataclass(frozen=True)
+class Stack:
+    deepspeed: str
+    torch: str
+    rocm: str
+    gpu: str
+    stock: bool = False
+    transformers: str = ""
+    venv: str = ""
+
+    def __str__(self):
+        return f"ds{self.deepspeed}-torch{self.torch}-rocm{self.rocm}-{self.gpu}{'-' + self.transformers if self.transformers else ''}"
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    @property
+    def variables(self):
+        return _variables(self)
+
+    @property
+    def rocm_root(self):
+        return Path(self.variables["ROCM_PATH"])
+
+    @property
+    def site_packages(self):
+        return Path(self.variables["VIRTUAL_ENV"], "lib/python3.11/site-packages")
+
+    def environment(self, changes):
+        """A change of None unsets the variable."""
+        return {name: str(value) for name, value in {**self.variables, **changes}.items() if value is not None}
+
+    def start(self, *command, cwd=None, prefix=(), **env):
+        return subprocess.Popen(
+            list(map(str, (*prefix, *command))),
+            env=self.environment(env),
+            cwd=cwd or TESTS,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def run(self, *command, status=0, **settings):
+        return finish(self.start(*command, **settings), status)
+
+    def python(self, code, *arguments, **settings):
+        return self.run("python", "-c", textwrap.dedent(code), *arguments, **settings)
+
+    def script(self, name, *arguments, **settings):
+        """What a script in scripts/ printed last, as JSON."""
+        return last_json(self.run("python", SCRIPTS / f"{name}.py", *arguments, **settings))
+
+    def cli_json(self, *arguments, **settings):
+        return json.loads(self.run("python", "-m", "ds_rocm_compat", *arguments, "--json", **settings).stdout)
+
+
+@functools.cache
+def _variables(stack):
+    options = [f"--{name}={value}" for name, value in vars(stack).items() if value and name != "stock"]
+    command = [TESTS / "rig/run", *options, *["--stock"] * stack.stock, "--", "env", "-0"]
+    listing = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return dict(item.split("=", 1) for item in os.fsdecode(listing).split("\0") if item)
+
+
+def finish(process, status=0):
+    """`status` None accepts any."""
+    stdout, stderr = process.communicate(timeout=3000)
+    assert status in (None, process.returncode), f"exit status {process.returncode}\n{stdout[-3000:]}\n{stderr[-4000:]}"
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def last_json(result):
+    return json.loads([line for line in result.stdout.splitlines() if line.startswith(("{", "[{", '["'))][-1])
+
+
+def archs_in(library):
+    """Of the code objects that a library really holds."""
+    return {
+        arch.decode() for arch in re.findall(rb"amdgcn-amd-amdhsa--(gfx\w+(?::\w+[+-])*)", Path(library).read_bytes())
+    }
+
+
+def linked_copy(source, target, *without):
+    """A folder of links to the items of `source`, less the relative paths `without`."""
+    target.mkdir()
+    for item in source.iterdir():
+        inner = [path.split("/", 1)[1] for path in without if path.startswith(f"{item.name}/")]
+        if inner:
+            linked_copy(item, target / item.name, *inner)
+        elif item.name not in without:
+            (target / item.name).symlink_to(item)
+    return target
+
+
+def without_rocm(stack, folder):
+    """Settings for a machine that has this Python and the basic tools, but no ROCm and no compiler."""
+    folder.mkdir(exist_ok=True)
+    for name in ("sh", "bash", "uname"):
+        (folder / name).symlink_to(f"/bin/{name}")
+    return {"ROCM_PATH": None, "PATH": f"{stack.variables['VIRTUAL_ENV']}/bin:{folder}"}
+
+
+OLDEST = Stack("0.14.2", "2.3.0", "6.0", "gfx1100")
+NEWEST = Stack(NEWEST_DEEPSPEED, "2.6", "6.3", "gfx942")
+CLUSTER = Stack("0.18.6", "2.6", "6.3", "gfx942")
+CORNERS = (OLDEST, NEWEST)
+# Every ROCm with both archs, and every minor version of DeepSpeed and of torch.
+MATRIX = (
+    OLDEST,
+    Stack("0.15.4", "2.4", "6.0", "gfx942"),
+    Stack(NEWEST_DEEPSPEED, "2.3.0", "6.0", "gfx1100"),
+    Stack("0.16.9", "2.5", "6.1", "gfx1100"),
+    Stack("0.14.0", "2.4", "6.1", "gfx942"),
+    Stack("0.17.1", "2.7", "6.2", "gfx1100"),
+    Stack("0.19.9", "2.7", "6.2", "gfx942"),
+    Stack("0.19.0", "2.8", "6.3", "gfx1100"),
+    Stack(NEWEST_DEEPSPEED, "2.9", "6.3", "gfx1100"),
+    CLUSTER,
+    NEWEST,
+)

@@ -1,0 +1,109 @@
+"""Whole models, injected by `deepspeed.init_inference`."""
+
+import pytest
+from rig.registries import conda_env
+from rig.rocm_torch import SITE_PACKAGES
+from rig.store import call, made
+from stacks import CHECKOUT, CORNERS, NEWEST, OLDEST
+
+TODAY = NEWEST.but(transformers="5.27.1")
+TOLERANCE = {"float32": 2e-5, "float16": 8 * 2**-10, "bfloat16": 8 * 2**-7}  # of the largest logit
+USES = (
+    "padded",
+    "one_token_prompt_and_larger_batch",
+    "past_the_allocated_length",
+    "beams",
+    "interleaved_texts",
+    "hidden_states",
+)
+
+
+def assert_right(results):
+    for scenario, result in results.items():
+        assert result.get("launches", 0) >= 10, (scenario, result)
+        assert result["error"] <= TOLERANCE[scenario.partition(":")[2] or "float32"], scenario
+
+
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_the_example_generates_the_plain_models_tokens(stack):
+    code = "import runpy, sys, torch; print(runpy.run_path(sys.argv[1])['main'](), torch.rig_gpu.launch_count())"
+    *_, verdict, figures = stack.python(code, CHECKOUT / "examples/generate_like_xtts.py").stdout.splitlines()
+    status, launches = map(int, figures.split())
+    assert (status, verdict) == (0, "The 32 tokens are the same as those of the plain fp32 model.")
+    assert launches >= 32 * 6 * 7  # tokens, layers, kernels
+
+
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_distilgpt2_logits_of_a_padded_batch(stack):
+    assert_right(stack.script("injected", *(f"distilgpt2:{dtype}" for dtype in TOLERANCE)))
+
+
+OTHER_RELEASES = [
+    pytest.param(NEWEST.but(transformers=version), marks=pytest.mark.full)
+    for version in ("4.53.0", "4.55.4", "5.0.0", "5.3.0")
+]
+
+
+@pytest.mark.parametrize("stack", [*CORNERS, OLDEST.but(transformers="4.57.1"), TODAY, *OTHER_RELEASES], ids=str)
+def test_gpt2_however_it_is_used(stack):
+    assert_right(stack.script("injected", *USES))
+
+
+def test_a_text_longer_than_the_default_cache():
+    assert_right(TODAY.script("injected", "past_1024_tokens"))
+
+
+def test_padding_goes_wrong_without_the_adapted_layers():
+    code = "import runpy, sys, ds_rocm_compat.hook as hook; del hook.MENDS['deepspeed.module_inject.replace_module']; "
+    result = OLDEST.but(transformers="4.57.1").python(
+        code + "runpy.run_path('scripts/injected.py')", "padded", status=None
+    )
+    assert result.returncode or float(result.stdout.rpartition('"error": ')[2].partition(",")[0]) > 0.01
+
+
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_llama_and_bert(stack):
+    assert_right(stack.script("injected", *(f"llama:{dtype}" for dtype in TOLERANCE), "bert"))
+
+
+@pytest.mark.parametrize(
+    ("stack", "complaints"),
+    [
+        (
+            TODAY,
+            {
+                "llama:float32": "transformers==4.40.2",
+                "other_activation": "activation_function",
+                "static_cache": "DynamicCache",
+            },
+        ),
+        (OLDEST.but(transformers="4.52.4"), {"llama:float32": "transformers==4.40.2"}),
+        (NEWEST, {"scaled_rope": "rope_scaling"}),
+    ],
+    ids=["today", "old-deepspeed", "rope"],
+)
+def test_what_cannot_work_raises_and_names_the_way_out(stack, complaints):
+    for scenario, result in stack.script("injected", *complaints).items():
+        assert complaints[scenario] in result["raised"]
+
+
+def coqui_packages():
+    """coqui-tts and its needs, less torch, which the stack has."""
+
+    def install(folder):
+        pip = (f"{TODAY.variables['VIRTUAL_ENV']}/bin/pip", "install", "--target", folder)
+        call(*pip, "--no-deps", "coqui-tts==0.28.0", "coqui-tts-trainer")
+        call(*pip, "coqpit-config", "fsspec", "numpy<2", "scipy", "soundfile", "tensorboard")
+        audio = conda_env("torchaudio-2.6.0", "torchaudio==2.6.0", "pytorch-cpu==2.6.0", "python=3.11")
+        for item in (audio / SITE_PACKAGES).iterdir():
+            if item.name.startswith(("torchaudio", "torio")):
+                (folder / item.name).symlink_to(item)
+
+    return made("pypi/coqui-tts", install)
+
+
+def test_xtts_in_a_spawned_child():
+    result = TODAY.script("coqui_child", PYTHONPATH=coqui_packages())
+    assert result["codes"] == result["plain_codes"]
+    assert result["error"] <= TOLERANCE["float32"]
+    assert result["launches"] >= 2 * 8 * 2 * 7

@@ -1,0 +1,66 @@
+"""Both main ops on every stack of the matrix. CI runs the two corners."""
+
+import re
+import subprocess
+
+import pytest
+from rig.registries import conda_env
+from stacks import CORNERS, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS, archs_in
+
+BINDINGS = {
+    "transformer_inference": "ops/csrc/transformer/inference/csrc/pt_binding.cpp",
+    "inference_core_ops": "inference/v2/kernels/core_ops/core_ops.cpp",
+}
+
+
+def nvidia_exports(stack, op):
+    source = (stack.site_packages / "deepspeed" / BINDINGS[op]).read_text()
+    definitions = re.findall(r'm\.def\(\s*"(\w+)"( #_name)?', source)
+    return {name + suffix for name, typed in definitions for suffix in (("fp32", "fp16", "bf16") if typed else ("",))}
+
+
+def snapshot(stack):
+    return {
+        path: path.stat().st_mtime_ns
+        for path in (stack.site_packages / "deepspeed").rglob("*.*")
+        if "__pycache__" not in path.parts
+    }
+
+
+@pytest.mark.parametrize(
+    "stack", [pytest.param(stack, marks=() if stack in CORNERS else pytest.mark.full) for stack in MATRIX], ids=str
+)
+def test_both_ops_build_load_and_verify(stack):
+    before = snapshot(stack)
+    for op, module in stack.script("load", *MAIN_OPS).items():
+        assert "error" not in module, module["error"]
+        assert set(module["exports"]) == nvidia_exports(stack, op)
+        if stack.deepspeed == NEWEST_DEEPSPEED:
+            assert sorted(module["exports"]) == (TESTS / f"reference/{op}_symbols.txt").read_text().split()
+        assert archs_in(module["file"]) == {stack.gpu}
+        assert "[libhipblas.so]" in stack.run("readelf", "-d", module["file"]).stdout
+    assert snapshot(stack) == before
+    assert stack.cli_json("verify", status=None)["failures"] == []
+
+
+def test_the_matrix_covers_what_we_support():
+    assert {(stack.rocm, stack.gpu) for stack in MATRIX} == {
+        (f"6.{minor}", gpu) for minor in range(4) for gpu in ("gfx942", "gfx1100")
+    }
+    assert {stack.torch[:3] for stack in MATRIX} == {f"2.{minor}" for minor in range(3, 10)}
+    assert {stack.deepspeed[:4] for stack in MATRIX} == {f"0.{minor}" for minor in range(14, 21)}
+
+
+def symbols(library, kind):
+    listing = subprocess.run(["nm", "-D", kind, library], capture_output=True, text=True, check=True).stdout
+    return set(re.findall(r" ((?:__)?hip[A-Z]\w+)", listing))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("stack", "release"), [(OLDEST, "6.0.2"), (NEWEST, "6.3.3")], ids=str)
+def test_amds_runtime_has_every_function_that_we_call(stack, release):
+    real = conda_env(f"hip-runtime-{release}", f"hip-runtime-amd=={release}") / "lib/libamdhip64.so.6"
+    for module in stack.script("load", *MAIN_OPS).values():
+        needed = symbols(module["file"], "--undefined-only")
+        assert "hipLaunchKernel" in needed
+        assert needed <= symbols(real, "--defined-only")

@@ -1,0 +1,29 @@
+"""What users get without us. Each of these stacks passes with us, in test_matrix.py."""
+
+import re
+
+import pytest
+from stacks import CLUSTER, NEWEST, NEWEST_DEEPSPEED, OLDEST
+
+
+@pytest.mark.parametrize(
+    ("stack", "op", "symptom"),
+    [
+        (OLDEST, "transformer_inference", "rocblas_|wavefront size"),
+        (OLDEST.but(deepspeed=NEWEST_DEEPSPEED), "transformer_inference", "cublasGemmAlgo_t"),
+        (CLUSTER, "inference_core_ops", "bfloat16"),
+        (NEWEST, "inference_core_ops", "not supported on ROCm"),
+    ],
+    ids=str,
+)
+def test_stock_fails_to_build(stack, op, symptom):
+    error = stack.but(stock=True).script("load", op, MAX_JOBS=2)[op]["error"]
+    assert re.search(symptom, error), error[-3000:]
+
+
+def test_stock_builds_transformer_inference_without_bf16():
+    exports = NEWEST.but(stock=True).script("load", "transformer_inference", MAX_JOBS=2)["transformer_inference"][
+        "exports"
+    ]
+    assert "softmax_fp16" in exports
+    assert not [name for name in exports if "bf16" in name]
