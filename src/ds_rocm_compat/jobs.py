@@ -8,9 +8,8 @@ import re
 import shlex
 import signal
 import subprocess
-import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import BinaryIO
 
 from .capacity import job_count
 from .messages import CompatError, say
@@ -22,37 +21,35 @@ _ERROR = re.compile(r"(?im)^.*(\berror\b:|undefined reference|multiple definitio
 def run_all(commands: list[Command], folder: Path, log_path: Path) -> None:
     """Start them in order. The first failure, or Ctrl-C, ends the rest."""
     waiting, finished, limit = list(commands), 0, job_count()
-    running: dict[subprocess.Popen[bytes], tuple[Command, Path]] = {}
-    try:
-        while waiting or running:
-            while waiting and len(running) < limit:
-                command, output = waiting.pop(0), folder / f"output-{len(waiting)}.txt"
-                with open(output, "wb") as file:
-                    running[_start(command, folder, file)] = command, output
-            time.sleep(0.01)
-            for process in [process for process in running if process.poll() is not None]:
-                command, output = running.pop(process)
-                _report(command, process.returncode, output.read_text(errors="replace"), log_path)
-                finished += 1
-                if len(commands) > 1:
-                    say(f"[{finished}/{len(commands)}] compiled {command.label}")
-    finally:
-        for process in running:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    running: dict[Future[tuple[bytes, bytes]], tuple[Command, subprocess.Popen[bytes]]] = {}
+    with ThreadPoolExecutor(limit) as readers:
+        try:
+            while waiting or running:
+                while waiting and len(running) < limit:
+                    command = waiting.pop(0)
+                    process = _start(command, folder)
+                    running[readers.submit(process.communicate)] = command, process
+                for output in wait(running, return_when=FIRST_COMPLETED).done:
+                    command, process = running.pop(output)
+                    _report(command, process.returncode, output.result()[0].decode(errors="replace"), log_path)
+                    finished += 1
+                    if len(commands) > 1:
+                        say(f"[{finished}/{len(commands)}] compiled {command.label}")
+        finally:
+            for _, process in running.values():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
-def _start(command: Command, folder: Path, output: BinaryIO) -> subprocess.Popen[bytes]:
-    # A group of its own, so that the compilers behind hipcc can be ended with it.
+def _start(command: Command, folder: Path) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         command.arguments,
         cwd=folder,
         env={**os.environ, "TMPDIR": ".", "LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
-        stdout=output,
+        stdout=subprocess.PIPE,  # a file could not take the news that the disk is full
         stderr=subprocess.STDOUT,
-        start_new_session=True,
+        start_new_session=True,  # so that the compilers behind hipcc can be ended with it
     )
 
 
