@@ -48,6 +48,7 @@ def stack_variables(options: argparse.Namespace) -> dict[str, str]:
     gpus = ",".join(options.gpu)
     defaults = {
         "ROCM_PATH": str(toolchain.root),
+        "CONDA_PREFIX": str(recipe[0]),  # conda-forge's torch.compile reads it
         "DS_ROCM_RIG_TORCH_HIP": toolchain.hip_version,
         # torch names its build folders without regard to ROCm, arch or DeepSpeed.
         "TORCH_EXTENSIONS_DIR": str(venv / "torch-extensions" / f"{toolchain.root.name}-{digest(gpus)}"),

@@ -14,7 +14,7 @@ using rig::Dim3;
 
 namespace {
 
-enum Error { Success = 0, InvalidValue = 1, OutOfMemory = 2, InvalidConfiguration = 9, NoDevice = 100, NoBinaryForGpu = 209 };
+enum Error { Success = 0, InvalidValue = 1, OutOfMemory = 2, InvalidConfiguration = 9, NoDevice = 100, NoBinaryForGpu = 209, NotSupported = 801 };
 
 struct Function {
     const char* bundle;
@@ -205,6 +205,12 @@ int hipSetDevice(int device)
     current_device = device;
     return Success;
 }
+
+// Triton looks these up as it starts. Its kernels carry no IR, so they cannot run here.
+int hipGetDeviceProperties() { return fail(NotSupported); }
+int hipModuleLoadDataEx() { return fail(NotSupported); }
+int hipModuleGetFunction() { return fail(NotSupported); }
+int hipFuncGetAttribute() { return fail(NotSupported); }
 
 int hipDeviceSynchronize() { return Success; }
 int hipStreamSynchronize() { return Success; }

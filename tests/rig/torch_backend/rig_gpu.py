@@ -152,3 +152,13 @@ def _attention_on_host(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.
 
 if torch.__version__ < "2.5":  # these pick a kernel in code that only a GPU build has
     torch.nn.functional.scaled_dot_product_attention = _attention_on_host
+
+
+def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """Only a GPU build can make one directly; `deepcopy` and `torch.load` do."""
+    if torch.device(kwargs.get("device") or "cpu").type != "cuda":
+        return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+    return torch.empty(args or 0, dtype=torch.uint8, device=kwargs["device"]).untyped_storage()
+
+
+torch.UntypedStorage.__new__ = staticmethod(_new_storage)
