@@ -10,7 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "distilbert/distilgpt2"
-PROMPT = "The old lighthouse keeper opened the door and"
+# `.half()` rounds the weights, with or without DeepSpeed. This text has no near tie for that to tip.
+PROMPT = "The history of the steam engine begins with"
 
 
 def main() -> int:

@@ -31,7 +31,7 @@ class Stack:
     venv: str = ""
 
     def __str__(self):
-        return f"ds{self.deepspeed}-torch{self.torch}-rocm{self.rocm}-{self.gpu}{'-' + self.transformers if self.transformers else ''}"
+        return f"ds{self.deepspeed}-torch{self.torch}-rocm{self.rocm}-{self.gpu}-{self.transformers}".rstrip("-")
 
     def but(self, **changes):
         return replace(self, **changes)

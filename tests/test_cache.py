@@ -22,7 +22,9 @@ def test_a_warm_load_starts_no_process_takes_no_lock_and_imports_no_hipify(tiny)
     assert_built(tiny.load())
     watch = """
 def refuse(event, details):
-    if event in ("subprocess.Popen", "os.posix_spawn", "os.system", "os.fork", "fcntl.flock") or event == "import" and "hipify" in details[0]:
+    if event in ("subprocess.Popen", "os.posix_spawn", "os.system", "os.fork", "fcntl.flock"):
+        raise RuntimeError(event)
+    if event == "import" and "hipify" in details[0]:
         raise RuntimeError(event)
 sys.addaudithook(refuse)
 """

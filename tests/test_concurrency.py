@@ -1,5 +1,6 @@
 """Many processes, and builds that are cut short."""
 
+import contextlib
 import os
 import signal
 import time
@@ -30,7 +31,10 @@ def processes_in(folder):
 def meeting(folder, count):
     """Code that makes `count` processes go on together."""
     folder.mkdir()
-    return f"import time\nopen(f'{folder}/{{os.getpid()}}', 'w').close()\nwhile len(os.listdir('{folder}')) < {count}: time.sleep(0.1)\n"
+    return f"""import time
+open(f'{folder}/{{os.getpid()}}', 'w').close()
+while len(os.listdir('{folder}')) < {count}: time.sleep(0.1)
+"""
 
 
 def test_32_processes_share_one_compile(tmp_path):
@@ -111,7 +115,8 @@ def test_the_next_load_succeeds_after_a_build_is_cut_short(tiny, tmp_path, stage
         result = tiny.load(**settings)
     finally:
         for orphan in orphans:
-            os.kill(orphan, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(orphan, signal.SIGKILL)
     assert (result["built"], result["answer"]) == (True, 42)
     assert not tiny.stages()
 
@@ -124,6 +129,6 @@ def test_clear_breaks_neither_a_running_build_nor_a_loaded_op(tiny, tmp_path):
         NEWEST.run("ds-rocm-compat", "cache", "clear", DS_ROCM_COMPAT_CACHE=tiny.cache)
         marker.unlink()
         assert outcome(process)["answer"] == 42
-    clear_first = "import subprocess; loaded = TinyBuilder('tiny').load(); subprocess.run(['ds-rocm-compat', 'cache', 'clear'], check=True)"
+    clear_first = "TinyBuilder('tiny').load(); assert not os.system('ds-rocm-compat cache clear')"
     result = tiny.load(TINY_BEFORE=clear_first)
     assert result["answer"] == 42 and not os.path.exists(result["file"])

@@ -7,7 +7,7 @@ from stacks import MAIN_OPS, NEWEST, OLDEST, UNPRIVILEGED, linked_copy, without_
 
 
 def examine(stack=NEWEST, before="", status=None, **env):
-    code = f"import sys, pathlib, ds_rocm_compat.doctor as doctor, ds_rocm_compat.cli as cli\n{before}\nsys.exit(cli.main())"
+    code = f"import sys, pathlib\nfrom ds_rocm_compat import cli, doctor\n{before}\nsys.exit(cli.main())"
     result = stack.python(code, "doctor", "--json", status=status, **env)
     report = json.loads(result.stdout)
     assert result.returncode == (not report["ok"])
@@ -57,14 +57,14 @@ def test_a_healthy_machine(tmp_path):
             ("warning", "GPT-2 and XTTS work", "pip install transformers=="),
         ),
         (
-            {"stack": OLDEST.but(transformers="4.52.4")},
+            {"stack": OLDEST.but(transformers="4.49.0")},
             0,
             "transformers",
             ("warning", "Llama", "pip install transformers=="),
         ),
         ({"stack": NEWEST.but(deepspeed="none")}, 1, "deepspeed", ("problem", "pip install deepspeed")),
     ],
-    ids="cpu-torch cuda-torch off other-rocm no-gpu login-node integrated other-arch new-transformers llama no-deepspeed".split(),
+    ids="cpu-torch cuda-torch off other-rocm no-gpu login-node integrated other-arch hf-5 llama no-deepspeed".split(),
 )
 def test_traps(settings, status, check, words):
     line = examine(status=status, **settings)[check]
@@ -87,7 +87,7 @@ def test_missing_hipblas_headers(tmp_path):
 
 
 def test_missing_python_headers(tmp_path):
-    hide = "import sysconfig; sysconfig.get_config_vars()['INCLUDEPY'] = sysconfig.get_config_vars()['installed_base'] = '/nowhere'"
+    hide = "import sysconfig; sysconfig.get_config_vars().update(INCLUDEPY='/nowhere', installed_base='/nowhere')"
     assert "apt install python3.11-dev" in examine(before=hide, status=1, DS_ROCM_COMPAT_CACHE=tmp_path)["python"]
 
 

@@ -42,7 +42,8 @@ def test_both_copies_of_the_builder_are_mended(tmp_path):
     code = """
         import deepspeed, op_builder.builder as top, deepspeed.ops.op_builder.builder as inner
         from op_builder.inference_core_ops import InferenceCoreBuilder
-        print(top is not inner, [hasattr(each.OpBuilder.load, "__wrapped__") for each in (top, inner)], InferenceCoreBuilder().load().__name__)
+        mended = [hasattr(each.OpBuilder.load, "__wrapped__") for each in (top, inner)]
+        print(top is not inner, mended, InferenceCoreBuilder().load().__name__)
     """
     tree = unpack_deepspeed(NEWEST.deepspeed, tmp_path)
     assert NEWEST.python(code, cwd=tree).stdout.endswith("True [True, True] inference_core_ops\n")

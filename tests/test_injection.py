@@ -4,7 +4,7 @@ import pytest
 from rig.registries import conda_env
 from rig.rocm_torch import SITE_PACKAGES
 from rig.store import call, made
-from stacks import CHECKOUT, CORNERS, NEWEST, OLDEST
+from stacks import CHECKOUT, CORNERS, NEWEST, OLDEST, last_json
 
 TODAY = NEWEST.but(transformers="5.27.1")
 TOLERANCE = {"float32": 2e-5, "float16": 8 * 2**-10, "bfloat16": 8 * 2**-7}  # of the largest logit
@@ -53,12 +53,18 @@ def test_a_text_longer_than_the_default_cache():
     assert_right(TODAY.script("injected", "past_1024_tokens"))
 
 
-def test_padding_goes_wrong_without_the_adapted_layers():
-    code = "import runpy, sys, ds_rocm_compat.hook as hook; del hook.MENDS['deepspeed.module_inject.replace_module']; "
-    result = OLDEST.but(transformers="4.57.1").python(
-        code + "runpy.run_path('scripts/injected.py')", "padded", status=None
-    )
-    assert result.returncode or float(result.stdout.rpartition('"error": ')[2].partition(",")[0]) > 0.01
+@pytest.mark.parametrize(
+    ("stack", "mend", "scenario"),
+    [(OLDEST.but(transformers="4.57.1"), "injection", "padded"), (NEWEST, "residual_add", "llama:float16")],
+    ids=["injected-layers", "llama-residual"],
+)
+def test_models_go_wrong_without_a_mend(stack, mend, scenario):
+    code = f"""
+        import runpy, ds_rocm_compat.hook as hook
+        hook.MENDS = {{watched: ours for watched, ours in hook.MENDS.items() if ours != "adapter.{mend}"}}
+        runpy.run_path("scripts/injected.py")
+    """
+    assert last_json(stack.python(code, scenario))[scenario]["error"] > 0.1
 
 
 @pytest.mark.parametrize("stack", CORNERS, ids=str)
@@ -77,8 +83,8 @@ def test_llama_and_bert(stack):
                 "static_cache": "DynamicCache",
             },
         ),
-        (OLDEST.but(transformers="4.52.4"), {"llama:float32": "transformers==4.40.2"}),
-        (NEWEST, {"scaled_rope": "rope_scaling"}),
+        (OLDEST.but(transformers="4.49.0"), {"llama:float32": "transformers==4.40.2"}),
+        (OLDEST, {"scaled_rope": "rope_scaling"}),
     ],
     ids=["today", "old-deepspeed", "rope"],
 )
@@ -92,8 +98,13 @@ def coqui_packages():
 
     def install(folder):
         pip = (f"{TODAY.variables['VIRTUAL_ENV']}/bin/pip", "install", "--target", folder)
-        call(*pip, "--no-deps", "coqui-tts==0.28.0", "coqui-tts-trainer")
-        call(*pip, "coqpit-config", "fsspec", "numpy<2", "scipy", "soundfile", "tensorboard")
+        call(
+            *pip, "--no-deps", "coqui-tts==0.28.0", "coqui-tts-trainer", "ko-speech-tools", "monotonic-alignment-search"
+        )
+        call(
+            *pip,
+            *"anyascii coqpit-config fsspec inflect librosa matplotlib num2words numpy<2 pysbd tensorboard".split(),
+        )
         audio = conda_env("torchaudio-2.6.0", "torchaudio==2.6.0", "pytorch-cpu==2.6.0", "python=3.11")
         for item in (audio / SITE_PACKAGES).iterdir():
             if item.name.startswith(("torchaudio", "torio")):

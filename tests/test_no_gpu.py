@@ -9,7 +9,6 @@ from stacks import CLUSTER, linked_copy
 NO_GPU = CLUSTER.but(gpu="none")
 COMPILE = """
     import torch, deepspeed
-    import torch._inductor.kernel.conv
     print("result", torch.compile(lambda x: x.sin() + 1)(torch.zeros(2)).tolist())
 """
 
@@ -60,7 +59,7 @@ def test_the_guard_passes_results_and_errors_on_where_there_is_a_gpu():
 
 def test_the_guard_is_never_reached_where_torch_is_right(triton):
     code = """
-        import torch._inductor.kernel.conv
+        import torch._inductor.lowering
         from torch._inductor.utils import get_backend_num_stages
         print(get_backend_num_stages.cache_info().misses)
     """

@@ -5,7 +5,7 @@ import json
 import pytest
 from stacks import CLUSTER, CORNERS, MAIN_OPS, NEWEST, OLDEST, SCRIPTS
 
-from ds_rocm_compat.adapter.support import NVIDIA_ONLY
+from ds_rocm_compat.adapter.support import UNSUPPORTED
 from ds_rocm_compat.recipe.catalog import FIXES
 
 OTHER_OPS = (
@@ -73,13 +73,14 @@ def test_the_cpu_ops_work(stack):
 @pytest.mark.parametrize("stack", CORNERS, ids=str)
 def test_nvidia_only_ops_say_why(stack):
     ops = [finding["name"] for finding in stack.cli_json("doctor")["ops"] if finding["status"] == "can't"]
-    assert ops and set(ops) <= set(NVIDIA_ONLY)
+    ops = [op for op in ops if op != "dc"]  # the rig's torch has no RCCL
+    assert ops and set(ops) <= set(UNSUPPORTED)
     for name, module in stack.script("load", *(op for op in ops if op != "gds")).items():
-        assert NVIDIA_ONLY[name] in module["error"]
+        assert UNSUPPORTED[name] in module["error"]
     report = stack.run("ds_report").stdout
     for line in report.splitlines():
-        if line.split(" ")[0] in (*NVIDIA_ONLY, *MAIN_OPS, *OTHER_OPS) and "...." in line:
-            assert ("OKAY" in line) == (line.split(" ")[0] not in NVIDIA_ONLY), line
+        if line.split(" ")[0] in (*UNSUPPORTED, *MAIN_OPS, *OTHER_OPS) and "...." in line:
+            assert ("OKAY" in line) == (line.split(" ")[0] not in UNSUPPORTED), line
 
 
 # For each fix: a stack and op on which `verify` fails without it, and what it says then.
@@ -111,9 +112,11 @@ TESTED_ELSEWHERE = {
     "hiprand-link": "test_prebuild.py",
     "bf16-rounding": "test_headers.py",
     "injected-layers": "test_injection.py",
+    "llama-residual": "test_injection.py",
     "tensor-data": "test_prebuild.py",
     "inductor-without-gpu": "test_no_gpu.py",
-    "lean-binding": "benchmarks/build.py",
+    "lean-binding": "benchmark.py",
+    "unreached-code": "benchmark.py",
 }
 
 

@@ -11,7 +11,7 @@ import pytest
 from sources import commit_all, unpack_deepspeed
 from stacks import CLUSTER, MAIN_OPS, NEWEST, archs_in, without_rocm
 
-from ds_rocm_compat.adapter.support import NVIDIA_ONLY
+from ds_rocm_compat.adapter.support import UNSUPPORTED
 
 PIP_OPTIONS = ("--no-build-isolation", "--no-deps", "--no-cache-dir", "-v")
 MAIN = {"DS_BUILD_TRANSFORMER_INFERENCE": 1, "DS_BUILD_INFERENCE_CORE_OPS": 1, "PYTORCH_ROCM_ARCH": "gfx942"}
@@ -140,7 +140,7 @@ def test_ds_build_ops_alone_with_no_gpu(stack, tmp_path):
         "pip", "wheel", *PIP_OPTIONS, "-w", tmp_path, ".", cwd=tree, DS_BUILD_OPS=1, GPU_ARCHS="gfx942"
     )
     every_op = {finding["name"] for finding in stack.cli_json("doctor")["ops"]}
-    assert installed_ops(tree / "deepspeed") == every_op - set(NVIDIA_ONLY)
+    assert installed_ops(tree / "deepspeed") == every_op - {*UNSUPPORTED, "dc"}
 
 
 @pytest.mark.full

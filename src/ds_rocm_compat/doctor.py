@@ -14,7 +14,7 @@ from typing import Any
 
 from . import archs, build, hook
 from .adapter import installed, loading
-from .adapter.describe import describe, is_deepspeeds
+from .adapter.describe import describe, is_built_by_us, is_deepspeeds
 from .adapter.support import obstacle
 from .cache import folders, store
 from .messages import CompatError
@@ -142,6 +142,8 @@ def _cache() -> Verdict:
 def _op(builder: Any) -> Verdict:
     if reason := obstacle(builder):
         raise CompatError(reason)
+    if not is_built_by_us(builder):
+        return "will build", "at first use, by DeepSpeed itself; untested"
     stack, op = probe(), describe(builder)
     wanted = loading.targets_of(op)
     if loading.has_usable_prebuilt(op, wanted):

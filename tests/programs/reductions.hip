@@ -9,7 +9,7 @@ using Op = reduce::ROpType;
 __global__ void reduce_block(float* out)
 {
     auto block = cg::this_thread_block();
-    auto warp = cg::tiled_partition<hw_warp_size>(block);
+    cg::thread_block_tile<hw_warp_size> warp = cg::tiled_partition<hw_warp_size>(block);
     float sum = 1, lowest = 5 + threadIdx.x, highest = -5.0f - threadIdx.x;
     reduce::block<Op::Add, Op::Min, Op::Max>(block, warp, sum, lowest, highest);
     if (threadIdx.x == blockDim.x - 1) out[0] = sum, out[1] = lowest, out[2] = highest;

@@ -137,7 +137,7 @@ def other_activation():
 
 
 def static_cache():
-    pair(tiny_gpt2())[1].generate(tokens(1, 4), cache_implementation="static", **GREEDY)
+    pair(tiny_gpt2())[1].generate(tokens(1, 4), cache_implementation="static", disable_compile=True, **GREEDY)
 
 
 def scaled_rope():

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch.utils.hipify.hipify_python  # noqa: F401  (once, before the forks)
 
 from ds_rocm_compat.adapter.describe import describe
-from ds_rocm_compat.adapter.support import NVIDIA_ONLY
+from ds_rocm_compat.adapter.support import UNSUPPORTED
 from ds_rocm_compat.recipe.catalog import MAIN_OPS
 from ds_rocm_compat.recipe.plan import make_plan
 from ds_rocm_compat.recipe.stage import stage
@@ -23,7 +23,7 @@ def builders_of(tree):
     sys.modules["op_builder"] = package = types.ModuleType("op_builder")
     package.__path__ = [f"{tree}/op_builder"]
     for path in sorted(Path(tree, "op_builder").glob("[a-z]*.py")):
-        if path.stem not in ("all_ops", "builder", "gds", "custom_collective"):
+        if path.stem not in ("all_ops", "builder", "gds", "custom_collective", "dc"):
             module = importlib.import_module(f"op_builder.{path.stem}")
             yield from (
                 cls() for cls in vars(module).values() if hasattr(cls, "NAME") and cls.__module__ == module.__name__
@@ -33,7 +33,7 @@ def builders_of(tree):
 def survey(tree):
     outcomes = {}
     for builder in builders_of(tree):
-        if builder.name in NVIDIA_ONLY:
+        if builder.name in UNSUPPORTED:
             continue
         builder.cpu_arch = builder.simd_width = lambda: ""  # each takes a second
         plan = make_plan(probe(), describe(builder))

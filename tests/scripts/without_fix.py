@@ -7,5 +7,6 @@ from ds_rocm_compat.recipe import plan
 
 removed = sys.argv.pop(1)
 assert any(fix.id == removed for fix in plan.FIXES)
-plan.FIXES = tuple(fix for fix in plan.FIXES if fix.id != removed)
+needing_it = ["unreached-code"] if removed.endswith("entry-points") else []
+plan.FIXES = tuple(fix for fix in plan.FIXES if fix.id not in (removed, *needing_it))
 sys.exit(main())

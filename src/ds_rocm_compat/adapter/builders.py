@@ -12,7 +12,7 @@ from ..messages import CompatError
 from ..stack import numbers, probe
 from ..toolchain import Toolchain, find_rocm
 from . import loading, prebuild
-from .describe import CPU_OPS, describe, is_deepspeeds
+from .describe import CPU_OPS, describe, is_built_by_us, is_deepspeeds
 from .support import obstacle
 
 
@@ -31,12 +31,12 @@ def mend(module: ModuleType) -> None:
         _route(cls, "jit_load", lambda builder, verbose=True: loading.load(builder, use_prebuilt=False))
         _route(cls, "load", lambda builder, verbose=True: loading.load(builder, use_prebuilt=True))
         _route(cls, "builder", prebuild.extension)
-        _route(cls, "hipify_extension", lambda builder: None)  # it would write into the source tree
+        _route(cls, "hipify_extension", lambda builder: None, is_deepspeeds)  # it would write into the source tree
     _route_compatibility(base)
     base.__init_subclass__ = classmethod(_route_compatibility)
 
 
-def _route(cls: type, name: str, ours: Callable[..., Any]) -> None:
+def _route(cls: type, name: str, ours: Callable[..., Any], applies: Callable[[Any], bool] = is_built_by_us) -> None:
     """The original stays reachable, as the method's `__wrapped__`."""
     original = vars(cls).get(name)
     if original is None:
@@ -44,13 +44,13 @@ def _route(cls: type, name: str, ours: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def method(builder: Any, *args: Any, **kwargs: Any) -> Any:
-        return (ours if is_deepspeeds(builder) else original)(builder, *args, **kwargs)
+        return (ours if applies(builder) else original)(builder, *args, **kwargs)
 
     setattr(cls, name, method)
 
 
 def _route_compatibility(cls: Any) -> None:
-    _route(cls, "is_compatible", _is_compatible)
+    _route(cls, "is_compatible", _is_compatible, is_deepspeeds)
     for subclass in cls.__subclasses__():
         _route_compatibility(subclass)
 
@@ -79,6 +79,8 @@ def _missing_compiler(builder: Any) -> str | None:
         return None
     except CompatError as error:
         reason = str(error)
+    if not is_built_by_us(builder):
+        return reason
     try:
         op = describe(builder)
     except CompatError as error:

@@ -17,7 +17,9 @@ from ..stack import require_supported_deepspeed
 PACKAGES = ("op_builder", "deepspeed.ops.op_builder")
 CPU_OPS = re.compile(r"(reflow_)?cpu_\w+|async_io|pin_memory|utils")
 # Flags that we set ourselves, that only cost time, or that belong to CUDA or to the link step.
-_DROPPED = re.compile(r"$|-g$|-shared$|-std=|-[lL]|-DROCM_(VERSION|WAVEFRONT)_")
+_DROPPED = re.compile(r"-g$|-shared$|-std=|-[lL]|-DROCM_(VERSION|WAVEFRONT)_")
+# It has no kernel to mend, and we have no RCCL to test it against, so DeepSpeed builds it itself.
+DEEP_COMPILE = "dc"
 _OUTSIDE = "outside"
 
 
@@ -27,6 +29,10 @@ def is_deepspeeds(builder: Any) -> bool:
     if CPU_OPS.fullmatch(builder.name):
         packages = {package.removesuffix(".cpu") for package in packages}
     return not packages.isdisjoint(PACKAGES)
+
+
+def is_built_by_us(builder: Any) -> bool:
+    return is_deepspeeds(builder) and builder.name != DEEP_COMPILE
 
 
 def deepspeed_version(builder: Any) -> str:
@@ -56,7 +62,7 @@ def describe(builder: Any) -> Op:
         return {"deepspeed": package, _OUTSIDE: Path("/")}.get(top, base / top) / rest
 
     def flags(given: list[str]) -> tuple[str, ...]:
-        return tuple(flag for flag in given if not _DROPPED.match(flag))
+        return tuple(flag for flag in given if flag and not _DROPPED.match(flag))
 
     sources, include_dirs = (
         tuple(map(_as_in_repository, filter(None, paths))) for paths in (builder.sources(), builder.include_paths())

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import archs
 from ..messages import CompatError
-from .describe import describe, is_deepspeeds
+from .describe import describe, is_built_by_us
 from .loading import has_usable_prebuilt
 
 
@@ -18,7 +18,7 @@ def mend(module: ModuleType) -> None:
     @functools.wraps(original)
     def op_report(*args: Any, **kwargs: Any) -> Any:
         for name, builder in module.ALL_OPS.items():
-            if module.installed_ops.get(name) and is_deepspeeds(builder):
+            if module.installed_ops.get(name) and is_built_by_us(builder):
                 module.installed_ops[name] = _is_usable(builder)
         return original(*args, **kwargs)
 

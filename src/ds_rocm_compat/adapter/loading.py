@@ -15,7 +15,7 @@ from ..messages import CompatError, say
 from ..recipe.op import Op
 from ..stack import probe
 from .describe import describe
-from .support import NVIDIA_ONLY, obstacle
+from .support import UNSUPPORTED, obstacle
 
 _modules: dict[str, ModuleType] = {}
 
@@ -53,7 +53,7 @@ def load(builder: Any, use_prebuilt: bool) -> ModuleType:
 
 
 def _load(builder: Any, use_prebuilt: bool) -> ModuleType:
-    if builder.name in NVIDIA_ONLY:
+    if builder.name in UNSUPPORTED:
         raise CompatError(obstacle(builder))
     op = describe(builder)
     wanted = targets_of(op)

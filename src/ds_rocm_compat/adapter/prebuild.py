@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import build
 from ..messages import CompatError
-from .describe import describe
+from .describe import describe, is_built_by_us
 from .loading import targets_of
 from .support import obstacle
 
@@ -36,6 +36,8 @@ def obstacle_in_setup(builder: Any) -> str | None:
     reason = obstacle(builder)
     if reason and _is_on(builder.BUILD_VAR):
         raise CompatError(f"{reason} Unset {builder.BUILD_VAR} to install without it.")
+    if not reason and not is_built_by_us(builder) and not _is_on(builder.BUILD_VAR):
+        return f"{builder.name} is untested on ROCm, and is prebuilt only with {builder.BUILD_VAR}=1."
     return reason
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import subprocess
+import sys
 from typing import Any
 
 from ..messages import CompatError
 from ..toolchain import find_cxx
-from .describe import environment_flags
+from .describe import DEEP_COMPILE, environment_flags
 
-NVIDIA_ONLY = {
-    "custom_collective": "its kernel is NVIDIA assembly",
+UNSUPPORTED = {
+    "custom_collective": "it signals between GPUs in ways that we cannot verify on AMD's",
     "cutlass_ops": "it needs CUTLASS and NVIDIA's dskernels",
-    "dc": "it is written against NCCL and CUDA's stream classes",
     "evoformer_attn": "it needs CUTLASS",
     "fused_glu": "it needs NVIDIA's WMMA and cp.async instructions",
     "gds": "it needs NVIDIA's GPUDirect Storage",
@@ -23,8 +23,10 @@ NVIDIA_ONLY = {
 
 def obstacle(builder: Any) -> str | None:
     """Why this op cannot be built here even with a compiler; None if it can."""
-    if builder.name in NVIDIA_ONLY:
-        return f"{builder.name} cannot work on ROCm: {NVIDIA_ONLY[builder.name]}."
+    if builder.name in UNSUPPORTED:
+        return f"{builder.name} is not supported on ROCm: {UNSUPPORTED[builder.name]}."
+    if builder.name == DEEP_COMPILE and not sys.modules["torch"].distributed.is_nccl_available():
+        return f"{DEEP_COMPILE} needs a torch that was built with RCCL."
     if builder.name == "async_io" and _lacks_libaio():
         return "async_io needs libaio. Run `sudo apt install libaio-dev`, or point CFLAGS and LDFLAGS at it."
     return None

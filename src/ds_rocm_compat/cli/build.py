@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import archs, build
-from ..adapter.describe import describe
+from ..adapter.describe import describe, is_built_by_us
 from ..adapter.installed import builders
 from ..adapter.support import obstacle
 from ..messages import CompatError
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     except CompatError as error:
         raise UsageError(str(error)) from None
     enabled_stack()
-    known = builders()
+    known = {name: builder for name, builder in builders().items() if is_built_by_us(builder)}
     chosen = [known[name] for name in chosen_ops(options.ops, known)]
     if reason := next(filter(None, map(obstacle, chosen)), None):
         raise CompatError(reason)

@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from ..adapter.describe import describe, is_deepspeeds
+from ..adapter.describe import describe, is_built_by_us
 from ..adapter.installed import builders
-from ..adapter.support import NVIDIA_ONLY
+from ..adapter.support import UNSUPPORTED
 from ..messages import CompatError
 from ..recipe.catalog import FIXES, Fix
 from ..recipe.plan import Plan, make_plan
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         return {"ok": True, "errors": [], "fixes": [_row(fix, False, str(error), []) for fix in FIXES]}
     plans, errors = [], []
     for name, builder in known.items():
-        if name not in NVIDIA_ONLY and is_deepspeeds(builder):
+        if name not in UNSUPPORTED and is_built_by_us(builder):
             try:
                 plans.append(make_plan(stack, describe(builder)))
             except CompatError as error:

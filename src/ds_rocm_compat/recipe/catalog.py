@@ -165,13 +165,7 @@ FIXES = (
         "Checks every argument, and serves the shapes that upstream's kernels get wrong",
         "wrong results for narrow or very wide norms, odd widths and batched products that are not square",
         (CORE,),
-        (
-            Patch("core-entry-points"),
-            Replace(
-                ("bias_activation.cpp", "layer_norm.cpp", "rms_norm.cpp", "gated_activation_kernels.cpp"),
-                ("kernels.hip",),
-            ),
-        ),
+        (Patch("core-entry-points"), Replace((), ("kernels.hip",))),
     ),
     Fix(
         "gated-template",
@@ -195,6 +189,12 @@ FIXES = (
         "injected-layers",
         "Binds an injected layer's arguments by name, and keeps its KV cache and transformers' the same",
         "wrong tokens with transformers 4.53 and later, after a one-token prompt, or in beam search",
+        (INFERENCE,),
+    ),
+    Fix(
+        "llama-residual",
+        "Adds Llama's attention output to the residual once, where DeepSpeed 0.15.2 and later add it twice",
+        "wrong logits from every model with RMS norm",
         (INFERENCE,),
     ),
     Fix(
@@ -300,5 +300,19 @@ FIXES = (
         "a build that takes twice as long",
         (*MAIN_OPS, "fused_adam", "fused_lamb", "fused_lion", "ragged_ops", "spatial_inference"),
         (Rewrite("#include <torch/extension.h>", '#include "ds_rocm_compat/torch_lite.h"'),),
+    ),
+    Fix(
+        "unreached-code",
+        "Leaves out the wrappers and the narrow norm kernels that our entry points never call",
+        "a longer build",
+        MAIN_OPS,
+        (
+            Replace(("bias_activation.cpp", "layer_norm.cpp", "rms_norm.cpp", "gated_activation_kernels.cpp")),
+            Rewrite(
+                r"LAUNCH_\w+\(1, \d+, maxThreads\);",
+                'throw std::logic_error("no kernel for this width");',
+                "*_norm*.cu",
+            ),
+        ),
     ),
 )
