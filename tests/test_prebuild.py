@@ -84,12 +84,17 @@ def test_an_op_that_was_prebuilt_without_us_is_built_anew(private, tmp_path):
 
 @pytest.mark.parametrize(
     ("request_", "complaint"),
-    [({"DS_BUILD_FUSED_ADAM": 1}, "export PYTORCH_ROCM_ARCH"), ({"DS_BUILD_EVOFORMER_ATTN": 1}, "needs CUTLASS")],
+    [
+        ({"DS_BUILD_FUSED_ADAM": 1}, "export PYTORCH_ROCM_ARCH"),
+        ({"DS_BUILD_EVOFORMER_ATTN": 1}, "needs CUTLASS"),
+        ({"DS_BUILD_FUSED_LION": 1, "GPU_ARCHS": "gfx1030", "ROCM_PATH": "/no/rocm"}, "hipcc"),
+    ],
 )
 def test_a_request_that_cannot_be_met_is_never_dropped(request_, complaint, tmp_path):
     tree = unpack_deepspeed(NEWEST.deepspeed, tmp_path)
     assert (
-        complaint in NEWEST.but(gpu="none").run("python", "setup.py", "egg_info", cwd=tree, status=1, **request_).stderr
+        complaint
+        in NEWEST.but(gpu="none").run("python", "setup.py", "build_ext", cwd=tree, status=1, **request_).stderr
     )
 
 

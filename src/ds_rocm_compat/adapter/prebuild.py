@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import sys
@@ -15,8 +16,9 @@ from .loading import targets_of
 from .support import obstacle
 
 
+@functools.cache
 def in_setup() -> bool:
-    """setup.py imports the top-level `op_builder`, and never `deepspeed` first."""
+    """Decided as the first builder is imported: setup.py takes the top-level one first, and `deepspeed` only later."""
     return "deepspeed" not in sys.modules and "setuptools" in sys.modules
 
 
