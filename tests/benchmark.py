@@ -70,7 +70,7 @@ def main(folder):
     def measure(stack, *arguments, place="shared", **env):
         (folder / place).mkdir(exist_ok=True)
         caches = {"DS_ROCM_COMPAT_CACHE": folder / "ours", "TORCH_EXTENSIONS_DIR": folder / place / "torch"}
-        return stack.script("measure", *arguments, cwd=folder / place, PYTHONDONTWRITEBYTECODE=None, **caches, **env)
+        return stack.script("measure", *arguments, cwd=folder / place, **caches, **env)
 
     def warm(stack, *arguments):
         return statistics.median(measure(stack, *arguments)["seconds"] for _ in range(WARM_RUNS)) * 1000

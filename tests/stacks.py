@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ TESTS = Path(__file__).parent
 CHECKOUT = TESTS.parent
 SCRIPTS = TESTS / "scripts"
 NEWEST_DEEPSPEED = TESTED["DeepSpeed"][1]
+_CACHE_HOME = tempfile.TemporaryDirectory()
 # A prefix for commands that must obey file permissions, also when the tests run as root.
 UNPRIVILEGED = ("setpriv", "--bounding-set=-dac_override,-dac_read_search") if os.geteuid() == 0 else ()
 
@@ -83,7 +85,9 @@ def _variables(stack):
     options = [f"--{name}={value}" for name, value in vars(stack).items() if value and name != "stock"]
     command = [TESTS / "rig/run", *options, *["--stock"] * stack.stock, "--", "env", "-0"]
     listing = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-    return dict(item.split("=", 1) for item in os.fsdecode(listing).split("\0") if item)
+    variables = dict(item.split("=", 1) for item in os.fsdecode(listing).split("\0") if item)
+    # Keeps the user's own op cache out of the tests, but not their models.
+    return {"HF_HOME": str(Path.home() / ".cache/huggingface"), **variables, "XDG_CACHE_HOME": _CACHE_HOME.name}
 
 
 def finish(process, status=0):

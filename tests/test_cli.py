@@ -17,7 +17,7 @@ def test_bad_usage_exits_with_2(arguments):
 def test_fixes_says_what_applies_here_and_why(stack, applies):
     rows = {row["id"]: row for row in stack.cli_json("fixes")["fixes"]}
     assert list(rows) == [fix.id for fix in FIXES]
-    assert rows["hipify-names"]["applies"] == rows["hipblas-calls"]["applies"] == applies
+    assert rows["hipify-names"]["applies"] == rows["gated-template"]["applies"] == applies
     assert "hipify" in rows["hipify-names"]["why"]
     assert "inference_core_ops" in rows["short-block-reduction"]["ops"]
 

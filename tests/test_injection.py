@@ -113,8 +113,10 @@ def coqui_packages():
     return made("pypi/coqui-tts", install)
 
 
-def test_xtts_in_a_spawned_child():
-    result = TODAY.script("coqui_child", PYTHONPATH=coqui_packages())
+# With transformers 5.27.1, this coqui-tts fails even without DeepSpeed.
+@pytest.mark.parametrize("transformers", ["5.18.0", pytest.param("4.57.1", marks=pytest.mark.full)])
+def test_xtts_in_a_spawned_child(transformers):
+    result = NEWEST.but(transformers=transformers).script("coqui_child", PYTHONPATH=coqui_packages())
     assert result["codes"] == result["plain_codes"]
     assert result["error"] <= TOLERANCE["float32"]
     assert result["launches"] >= 2 * 8 * 2 * 7

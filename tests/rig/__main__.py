@@ -49,12 +49,15 @@ def stack_variables(options: argparse.Namespace) -> dict[str, str]:
     defaults = {
         "ROCM_PATH": str(toolchain.root),
         "CONDA_PREFIX": str(recipe[0]),  # conda-forge's torch.compile reads it
+        "TORCHDYNAMO_DISABLE": "1" if gpus else "0",  # with a GPU, torch.compile needs Triton and its driver
         "DS_ROCM_RIG_TORCH_HIP": toolchain.hip_version,
         # torch names its build folders without regard to ROCm, arch or DeepSpeed.
         "TORCH_EXTENSIONS_DIR": str(venv / "torch-extensions" / f"{toolchain.root.name}-{digest(gpus)}"),
     }
     path = os.pathsep.join([str(venv / "bin"), str(toolchain.root / "bin"), os.environ.get("PATH", os.defpath)])
-    return {**defaults, **os.environ, "PATH": path, "DS_ROCM_RIG_GPUS": gpus, "VIRTUAL_ENV": str(venv)}
+    variables = {**defaults, **os.environ, "PATH": path, "DS_ROCM_RIG_GPUS": gpus, "VIRTUAL_ENV": str(venv)}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # torch comes with no bytecode, and would be compiled at each start
+    return variables
 
 
 def main() -> None:
