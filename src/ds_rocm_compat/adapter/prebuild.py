@@ -62,6 +62,8 @@ def _build_extensions(command: Any) -> None:
     for item in ours:
         target = Path(command.get_ext_fullpath(item.name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        # An editable install copies it into the source tree, which has no folder for some ops.
+        Path(*item.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # a running job may have it mapped
         shutil.copy(build.obtain(*item.ds_rocm_compat_request), target)
     command.extensions = [item for item in everything if item not in ours]
