@@ -19,6 +19,7 @@ OTHER_OPS = (
     "ragged_ops",
     "transformer",
 )
+SLOW_TO_BUILD = ("fp_quantizer", "transformer")
 FULL = pytest.mark.full
 # These launch no kernel of the op's own: they manage memory, raise, or use torch's operators alone.
 NO_KERNEL = (
@@ -48,7 +49,7 @@ def test_every_exported_function_has_a_case_and_launches_its_kernels(stack):
         assert [name for name, count in launches.items() if not count and not name.startswith(NO_KERNEL)] == []
 
 
-@pytest.mark.parametrize("op", OTHER_OPS)
+@pytest.mark.parametrize("op", [pytest.param(op, marks=FULL if op in SLOW_TO_BUILD else ()) for op in OTHER_OPS])
 def test_the_other_ops(op):
     assert NEWEST.cli_json("verify", op, status=None)["failures"] == []
 

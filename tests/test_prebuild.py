@@ -98,6 +98,7 @@ def test_a_request_that_cannot_be_met_is_never_dropped(request_, complaint, tmp_
     )
 
 
+@pytest.mark.full
 def test_hiprand_is_linked():
     library = NEWEST.script("load", "transformer")["transformer"]["file"]
     assert "[libhiprand.so]" in NEWEST.run("readelf", "-d", library).stdout

@@ -21,6 +21,7 @@ def test_stock_fails_to_build(stack, op, symptom):
     assert re.search(symptom, error), error[-3000:]
 
 
+@pytest.mark.full
 def test_stock_builds_transformer_inference_without_bf16():
     exports = NEWEST.but(stock=True).script("load", "transformer_inference", MAX_JOBS=2)["transformer_inference"][
         "exports"
