@@ -1,7 +1,7 @@
 // The two FP6 entry points of inference_core_ops. Their kernels are NVIDIA assembly.
 #pragma once
 
-#include "../torch_lite.h"
+#include <torch/csrc/utils/pybind.h>
 
 [[noreturn]] inline void refuse_fp6(const std::string& function)
 {
