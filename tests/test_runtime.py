@@ -43,7 +43,11 @@ def test_memory_faults_are_caught(launch, kernel, fault):
 
 @pytest.mark.parametrize(
     ("kernel", "gpu", "error"),
-    [("too_many_threads", "gfx942", "invalid configuration"), ("barrier", "gfx90a", "no kernel image")],
+    [
+        ("too_many_threads", "gfx942", "invalid configuration"),
+        ("past_launch_bound", "gfx942", "invalid configuration"),
+        ("barrier", "gfx90a", "no kernel image"),
+    ],
 )
 def test_a_kernel_that_never_launched_shows(launch, kernel, gpu, error):
     result = launch(kernel, gpu)

@@ -32,6 +32,7 @@ __global__ void read_unwritten(int* out, int written)
 }
 
 __global__ void write_at(int* out, int index) { out[index] = 7; }
+__global__ void __launch_bounds__(32) bounded(int* out, int) { out[0] = 7; }
 __global__ void read_at(int* out, int index) { out[0] = out[index]; }
 __global__ void convert(int* out, int zero) { out[0] = int(1e20f + zero) + (out[1] % zero & zero); }
 
@@ -45,6 +46,7 @@ int main(int, char** arguments)
         {"sum_wave", {sum_wave, 0}},           {"barrier", {pass_through_shared, 0}},  {"overrun_shared", {pass_through_shared, 1}},
         {"read_unwritten", {read_unwritten, 63}}, {"write_past_end", {write_at, 4}},   {"write_before_start", {write_at, -1}},
         {"read_past_end", {read_at, 4}},       {"convert", {convert, 0}},              {"too_many_threads", {write_at, 0, 1025}},
+        {"past_launch_bound", {bounded, 0}},
     }.at(arguments[1]);
     int* out;
     (void)hipMalloc(&out, 4 * sizeof(int));

@@ -135,6 +135,7 @@ int hipLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, s
     const rig::Kernel*& kernel = function.by_arch[arch];
     if (!kernel) kernel = rig::load_kernel(function.bundle, function.name, arch);
     if (!kernel) return fail(NoBinaryForGpu);
+    if (work_items > kernel->launch_bound) return fail(InvalidConfiguration);
     launches++;
     rig::run_grid(*kernel, grid, block, arguments, shared);
     return Success;

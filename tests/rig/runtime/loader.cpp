@@ -82,6 +82,7 @@ const Kernel* load_kernel(const char* bundle, const std::string& name, const std
     return new Kernel{name,
                       reinterpret_cast<void (*)(void**)>(dlsym(library, "rig_entry")),
                       *static_cast<int*>(dlsym(library, "rig_wave_size")),
+                      *static_cast<uint32_t*>(dlsym(library, "rig_launch_bound")),
                       *static_cast<int*>(dlsym(library, "rig_shared_count")),
                       static_cast<uint64_t*>(dlsym(library, "rig_shared_sizes")),
                       static_cast<char*>(dlsym(library, "rig_shared_slots"))};

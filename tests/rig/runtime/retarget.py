@@ -110,8 +110,7 @@ class Retargeter:
                 for step in (self.intrinsic, self.saturating_cast, self.quiet_division, self.signature):
                     part = step(part)
                 lines.append(part)
-        wave_size = 64 if "+wavefrontsize64" in ir else 32
-        return "\n".join([*lines, *sorted(self.declarations), *self.entry(), *self.description(wave_size), ""])
+        return "\n".join([*lines, *sorted(self.declarations), *self.entry(), *self.description(ir), ""])
 
     def shared_variable(self, line: str) -> str:
         found = re.match(r"(@\S+) = .*addrspace\(3\) global (.*?)(?: undef| poison)?(?:, comdat)?, align", line)
@@ -179,11 +178,14 @@ class Retargeter:
         call = f"call void @{self.kernel}({', '.join(arguments)})"
         return ["define void @rig_entry(ptr %arguments) {", *body, call, "ret void", "}"]
 
-    def description(self, wave_size: int) -> list[str]:
+    def description(self, ir: str) -> list[str]:
+        wave_size = 64 if "+wavefrontsize64" in ir else 32
+        launch_bound = min(map(int, re.findall(r'"amdgpu-flat-work-group-size"="\d+,(\d+)"', ir)), default=1024)
         count = len(self.shared_types)
         sizes = [f"i64 ptrtoint (ptr getelementptr ({type_}, ptr null, i32 1) to i64)" for type_ in self.shared_types]
         return [
             f"@rig_wave_size = constant i32 {wave_size}",
+            f"@rig_launch_bound = constant i32 {launch_bound}",
             f"@rig_shared_count = constant i32 {count}",
             f"@rig_shared_sizes = constant [{count + 1} x i64] [{', '.join([*sizes, 'i64 0'])}]",
             f"@rig_shared_slots = protected global [{count * SHARED_SLOT + 1} x i8] zeroinitializer, align 4096",

@@ -21,6 +21,7 @@ struct Kernel {
     std::string name;
     void (*entry)(void** arguments);
     int wave_size;
+    uint32_t launch_bound;  // threads in a block
     int shared_count;
     const uint64_t* shared_sizes;  // 0: sized by the launch
     char* shared_slots;
