@@ -6,6 +6,7 @@ a shell, so no path of the user's may appear among them.
 
 from __future__ import annotations
 
+import re
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,9 +80,10 @@ def compile_commands(plan: Plan, toolchain: Toolchain, archs: tuple[str, ...]) -
         arguments = [*compiler, *common, *flags, *draft.compile_flags]
         return Command(Path(source).name, [*arguments, "-c", source, "-o", _object(source)])
 
-    def weight(source: str) -> tuple[bool, bool, int]:
+    def weight(source: str) -> tuple[bool, bool, int, int]:
         text = draft.files.get(source, "")
-        return source.endswith(".cpp"), "<ATen/" in text or "<torch/" in text, text.count("LAUNCH_") * 1000 + len(text)
+        variants = len(re.findall(r"\bLAUNCH_", text))  # each such macro instantiates a kernel
+        return source.endswith(".cpp"), "<ATen/" in text or "<torch/" in text, variants, len(text)
 
     return [command(source) for source in sorted(_sources(plan), key=weight, reverse=True)]
 
