@@ -1,48 +1,23 @@
 """Stock DeepSpeed's build and ours, side by side. Run it on an idle machine: tests/rig/tools tests/benchmark.py"""
 
-import re
 import statistics
-import struct
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "src"))
 
+from code_objects import kernel_resources  # noqa: E402
 from stacks import MAIN_OPS, NEWEST  # noqa: E402
 
 INFERENCE, CORE = MAIN_OPS
 STOCK = NEWEST.but(stock=True)
-SPEED_FIXES = ("lean-binding", "unreached-code")
+SPEED_FIXES = ("lean-binding", "unreached-code", "norm-launch-bounds")
 WARM_RUNS = 5
 # torch's load() needs a CXX that compiles host files as HIP.
 HOST_COMPILER = """#!/bin/sh
 case " $* " in *" -c "*) exec amdclang++ -x hip --cuda-host-only "$@" ;; *) exec g++ "$@" ;; esac
 """
-
-
-def code_objects(library):
-    content = Path(library).read_bytes()
-    for bundle in re.finditer(b"__CLANG_OFFLOAD_BUNDLE__", content):
-        position = bundle.end() + 8
-        for _ in range(struct.unpack_from("<Q", content, bundle.end())[0]):
-            offset, size, name_length = struct.unpack_from("<3Q", content, position)
-            position += 24 + name_length
-            if size:
-                yield content[bundle.start() + offset :][:size]
-
-
-def kernel_resources(library):
-    """By kernel: vector registers, and bytes of scratch memory."""
-    readelf, resources = NEWEST.rocm_root / "llvm/bin/llvm-readelf", {}
-    for code in code_objects(library):
-        notes = subprocess.run([readelf, "--notes", "-"], input=code, capture_output=True, check=True).stdout.decode()
-        for scratch, name, registers in re.findall(
-            r"private_segment_fixed_size: +(\d+).*?\.symbol: +(\S+).*?\.vgpr_count: +(\d+)", notes, re.S
-        ):
-            resources[name] = int(registers), int(scratch)
-    return resources
 
 
 def print_kernels(op, baseline, ours):
@@ -53,6 +28,8 @@ def print_kernels(op, baseline, ours):
     registers = " -> ".join(f"{statistics.mean(table[name][0] for name in common):.1f}" for table in (before, after))
     print(
         f"{op}: {len(after)} kernels, {len(spilling)} with new scratch",
+        "with any scratch: "
+        + " -> ".join(str(sum(scratch > 0 for _, scratch in table.values())) for table in (before, after)),
         f"mean registers of the {len(common)} in both: {registers}",
         *spilling,
         sep="\n  ",

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import re
 import subprocess
 import tempfile
 import textwrap
@@ -99,13 +98,6 @@ def finish(process, status=0):
 
 def last_json(result):
     return json.loads([line for line in result.stdout.splitlines() if line.startswith(("{", "[{", '["'))][-1])
-
-
-def archs_in(library):
-    """Of the code objects that a library really holds."""
-    return {
-        arch.decode() for arch in re.findall(rb"amdgcn-amd-amdhsa--(gfx\w+(?::\w+[+-])*)", Path(library).read_bytes())
-    }
 
 
 def linked_copy(source, target, *without):

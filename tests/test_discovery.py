@@ -1,7 +1,8 @@
 """Finding ROCm and the GPU, in the set-ups that users have."""
 
 import pytest
-from stacks import NEWEST, OLDEST, archs_in, linked_copy, without_rocm
+from code_objects import archs_in
+from stacks import NEWEST, OLDEST, linked_copy, without_rocm
 
 from ds_rocm_compat import archs, capacity, toolchain
 from ds_rocm_compat.messages import CompatError

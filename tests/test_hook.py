@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from code_objects import archs_in
 from rig.registries import deepspeed_sdist
 from sources import commit_all, copy_checkout, unpack_deepspeed
-from stacks import MAIN_OPS, NEWEST, OLDEST, archs_in
+from stacks import MAIN_OPS, NEWEST, OLDEST
 
 IS_MENDED = (
     "from deepspeed.ops.op_builder.builder import OpBuilder; print('mended', hasattr(OpBuilder.load, '__wrapped__'))"

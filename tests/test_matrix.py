@@ -4,8 +4,9 @@ import re
 import subprocess
 
 import pytest
+from code_objects import archs_in, kernel_resources
 from rig.registries import conda_env
-from stacks import CORNERS, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS, archs_in
+from stacks import CORNERS, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS
 
 BINDINGS = {
     "transformer_inference": "ops/csrc/transformer/inference/csrc/pt_binding.cpp",
@@ -41,6 +42,25 @@ def test_both_ops_build_load_and_verify(stack):
         assert "[libhipblas.so]" in stack.run("readelf", "-d", module["file"]).stdout
     assert snapshot(stack) == before
     assert stack.cli_json("verify", status=None)["failures"] == []
+
+
+def spilling_kernels(library):
+    resources = kernel_resources(library)
+    assert resources
+    return [name for name, (_, scratch) in resources.items() if scratch]
+
+
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_no_kernel_spills(stack):
+    for module in stack.script("load", *MAIN_OPS).values():
+        assert spilling_kernels(module["file"]) == []
+
+
+@pytest.mark.full
+def test_kernels_spill_without_launch_bounds(tmp_path):
+    command = ("scripts/without_fix.py", "norm-launch-bounds", "build", "inference_core_ops")
+    NEWEST.run("python", *command, DS_ROCM_COMPAT_CACHE=tmp_path)
+    assert "fused_residual_ln" in " ".join(spilling_kernels(next(tmp_path.rglob("*.so"))))
 
 
 def test_the_matrix_covers_what_we_support():

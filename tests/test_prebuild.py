@@ -8,8 +8,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from code_objects import archs_in
 from sources import commit_all, unpack_deepspeed
-from stacks import CLUSTER, MAIN_OPS, NEWEST, archs_in, without_rocm
+from stacks import CLUSTER, MAIN_OPS, NEWEST, without_rocm
 
 from ds_rocm_compat.adapter.support import UNSUPPORTED
 

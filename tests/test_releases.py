@@ -41,6 +41,8 @@ def test_every_release_is_recognised(outcomes):
         ("half-infinities", "quantizer", "0.14.0", None),
         ("rms-norm-scale", "inference_core_ops", "0.14.0", None),
         ("fp6-refusal", "inference_core_ops", "0.14.0", None),
+        ("norm-launch-bounds", "transformer_inference", "0.14.0", None),
+        ("norm-launch-bounds", "inference_core_ops", "0.14.0", None),
         ("tensor-data", "fused_lamb", "0.14.0", None),
     ],
 )

@@ -295,6 +295,13 @@ FIXES = (
         (),
     ),
     Fix(
+        "norm-launch-bounds",
+        "Tells clang the block size of the residual layer norm, for which it would assume 1024 threads",
+        "wide rows spill registers to memory on gfx942",
+        MAIN_OPS,
+        (Rewrite(r"void (?=fused_residual_ln\()", "void __launch_bounds__(maxThreads) ", "layer_norm*.cu"),),
+    ),
+    Fix(
         "lean-binding",
         "Compiles the binding with fewer of torch's headers",
         "a build that takes twice as long",
