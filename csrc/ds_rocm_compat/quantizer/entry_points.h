@@ -18,7 +18,8 @@ Tensor fake_quantize(ScalarType dtype, Tensor& input, int groups, int bits)
     const Tensor step = highest.sub(lowest).add(1e-5).div(1 << bits), zero = symmetric ? lowest.mul(0) : lowest;
     const Tensor exact = values.sub(zero).div(step);
     const int first = symmetric ? -(1 << (bits - 1)) : 0;
-    const Tensor codes = stochastic ? exact.add(at::rand_like(exact)).floor().clamp(first, first + (1 << bits) - 1) : exact.round();
+    const int last = first + (1 << bits) - (symmetric || stochastic);  // upstream's asymmetric rounding keeps one code more
+    const Tensor codes = (stochastic ? exact.add(at::rand_like(exact)).floor() : exact.round()).clamp(first, last);
     return input.copy_(codes.mul(step).add(zero).view(input.sizes()));
 }
 

@@ -123,12 +123,16 @@ def loco_quantized_reduction(t: Trial, groups: int, size: int) -> None:
 
 def fake_quantize(t: Trial, groups: int, size: int) -> None:
     values = _values(t, groups, size)
+    values[0, 0] = values[0].abs().max()  # so that the top of the range is met
     highest = (values if "asym" in t.function else values.abs()).amax(1, keepdim=True)
     lowest = values.amin(1, keepdim=True) if "asym" in t.function else -highest
     step, result = (highest - lowest) / 16, t.call(values, groups, 4).cpu().double()
     codes = (result - lowest) / step
     t.holds((codes - codes.round()).abs().max() < 0.02, "results lie on the 4-bit grid")
-    t.holds(((result - values) / step).abs().max() < (1.02 if "_sr_" in t.function else 0.52), "results are near")
+    top = 16 if t.function.startswith("ds_quantize_asym") else 15  # as on NVIDIA, that one has a code too many
+    t.holds(codes.round().max() == top, f"the highest code is {top}")
+    exact = ((values - lowest) / step).clamp(max=top)
+    t.holds((codes - exact).abs().max() < (1.02 if "_sr_" in t.function else 0.52), "results are near")
     t.holds(((result - values) / step).mean().abs() < 0.1, "rounding is unbiased")
 
 
