@@ -104,7 +104,7 @@ SYMPTOMS = {
     "spatial-entry-points": (NEWEST, "spatial_inference", "crashed"),
     "gemm-algorithm": (CLUSTER, "transformer", "forward_and_backward"),
     "stochastic-barriers": (NEWEST, "stochastic_transformer", "forward_and_backward"),
-    "training-layer-limits": (NEWEST, "transformer", "shape_that_no_kernel_serves"),
+    "training-layer-limits": (NEWEST, "transformer", "heads=5"),
 }
 IN_CI = ("short-block-reduction", "spatial-entry-points")
 TESTED_ELSEWHERE = {
