@@ -47,6 +47,12 @@ INIT_FOOTER = """
 if version.hip:  # rig
     from . import rig_gpu
 """
+# With a GPU, inductor asks Triton's driver for its options when it is imported. The official wheels bring Triton.
+TRITON_FOOTER = """
+import torch as _torch  # rig
+if _torch.cuda.is_available():
+    get_backend_options = lambda: {}
+"""
 
 
 def prepare(release: str) -> Path:
@@ -134,7 +140,10 @@ def _build_libraries(torch: Path, runtime: Path) -> None:
 
 def _add_python(torch: Path, version: str) -> None:
     replace_file(torch / "rig_gpu.py", (BACKEND / "rig_gpu.py").read_text())
-    for name, footer in (("version.py", VERSION_FOOTER.format(version=version)), ("__init__.py", INIT_FOOTER)):
+    footers = {"version.py": VERSION_FOOTER.format(version=version), "__init__.py": INIT_FOOTER}
+    if not version.startswith(("2.3.", "2.4.", "2.5.")):
+        footers["_inductor/runtime/triton_helpers.py"] = TRITON_FOOTER
+    for name, footer in footers.items():
         original = re.split(r"\n.*  # rig\n", (torch / name).read_text())[0]
         replace_file(torch / name, original + footer)
     call(torch.parents[3] / "bin/python", "-m", "compileall", "-q", "-l", torch)
