@@ -39,6 +39,13 @@ def test_an_import_after_deepspeeds_builds_with_our_fixes():
     assert NOT_INSTALLED.python(code, **SOURCE).stdout.endswith("inference_core_ops\n")
 
 
+def test_an_old_deepspeed_imports_with_a_new_torch():
+    stack = NEWEST.but(deepspeed="0.14.0")
+    code = "import deepspeed; from deepspeed.elasticity import elastic_agent as e; print(e.log.name)"
+    assert "cannot import name 'log'" in stack.python(code, status=1, DS_ROCM_COMPAT=0).stderr
+    assert stack.python(code).stdout.endswith("server.api\n")
+
+
 def test_both_copies_of_the_builder_are_mended(tmp_path):
     code = """
         import deepspeed, op_builder.builder as top, deepspeed.ops.op_builder.builder as inner

@@ -116,6 +116,7 @@ TESTED_ELSEWHERE = {
     "llama-residual": "test_injection.py",
     "tensor-data": "test_prebuild.py",
     "inductor-without-gpu": "test_no_gpu.py",
+    "elastic-imports": "test_hook.py",
     "norm-launch-bounds": "test_matrix.py",
     "lean-binding": "benchmark.py",
     "unreached-code": "benchmark.py",

@@ -18,6 +18,7 @@ MENDS = {
     "deepspeed.ops.op_builder.builder": "adapter.builders",
     "deepspeed.module_inject.replace_module": "adapter.injection",
     "deepspeed.ops.transformer.inference.op_binding.residual_add": "adapter.residual_add",
+    "deepspeed.elasticity.utils": "adapter.elastic",
     "deepspeed.env_report": "adapter.env_report",
     "torch._inductor.runtime.triton_helpers": "adapter.inductor",
 }

@@ -295,6 +295,12 @@ FIXES = (
         (),
     ),
     Fix(
+        "elastic-imports",
+        "Restores two names of torch's that DeepSpeed 0.14.0 to 0.14.3 import, and torch 2.4 dropped",
+        "`cannot import name 'log'` or `'_get_socket_with_port'` from `import deepspeed`",
+        (),
+    ),
+    Fix(
         "norm-launch-bounds",
         "Tells clang the block size of the residual layer norm, for which it would assume 1024 threads",
         "wide rows spill registers to memory on gfx942",
