@@ -18,7 +18,7 @@ TYPE = r"(?:<\d+ x \w+>|\w+)"
 POINTER = r"ptr(?: addrspace\((?P<space>\d)\))?"
 UNCHECKED_SPACES = ("4", "5")  # constant and private memory
 FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
-WAVE_WIDE = re.compile(r"@rig_(ds_bpermute|ballot_i\d+|readfirstlane|wave_barrier)\(")
+WAVE_WIDE = re.compile(r"@rig_(ds_bpermute|ballot_i\d+|exec_i\d+|readfirstlane|wave_barrier)\(")
 GPU_ONLY = re.compile(
     r',? addrspace\(\d\)| #\d+| syncscope\("[^"]*"\)|,? comdat(\([^)]*\))?| amdgpu_kernel| noalias'
     r"|, !(invariant.load|tbaa|noalias|alias.scope|amdgpu\.[\w.]+) !\d+"
@@ -123,6 +123,8 @@ class Retargeter:
     def intrinsic(self, line: str) -> str:
         if same := re.match(rf"(.* = ).*call .*@llvm\.canonicalize\S*\(({TYPE}) (?:noundef )?(.*)\)", line):
             return f"{same[1]}bitcast {same[2]} {same[3]} to {same[2]}"
+        # clang 17 finds the active lanes in the `exec` register.
+        line = re.sub(r"@llvm\.read_register\.(i\d+)\(metadata[^)]*\)", r"@llvm.amdgcn.exec.\1()", line)
         line, renamed = re.subn(
             r"@llvm\.(?:amdgcn\.([\w.]+)|(trap))", lambda m: "@rig_" + (m[1] or m[2]).replace(".", "_"), line
         )

@@ -189,6 +189,8 @@ uint32_t rig_ds_bpermute(int site, uint32_t byte_address, uint32_t value)
 }
 uint64_t rig_ballot_i64(int site, uint32_t vote) { return exchange(site, Exchange::Ballot, 0, vote); }
 uint32_t rig_ballot_i32(int site, uint32_t vote) { return exchange(site, Exchange::Ballot, 0, vote); }
+uint64_t rig_exec_i64(int site) { return rig_ballot_i64(site, 1); }
+uint32_t rig_exec_i32(int site) { return rig_ballot_i32(site, 1); }
 uint32_t rig_readfirstlane(int site, uint32_t value) { return exchange(site, Exchange::FirstLane, 0, value); }
 void rig_wave_barrier(int site) { exchange(site, Exchange::Ballot, 0, 0); }
 }
