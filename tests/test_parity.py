@@ -63,14 +63,6 @@ def test_the_full_sweep_of_every_other_op(stack):
         assert [name for name, count in launches.items() if count is None] == []
 
 
-@FULL
-@pytest.mark.parametrize("stack", [NEWEST, OLDEST.but(deepspeed="0.14.0")], ids=str)
-def test_the_cpu_ops_work(stack):
-    errors = stack.script("cpu_ops")
-    assert {"cpu_adam", "cpu_adagrad", "cpu_lion", "async_io"} <= set(errors)
-    assert max(errors.values()) < 1e-5
-
-
 @pytest.mark.parametrize("stack", CORNERS, ids=str)
 def test_nvidia_only_ops_say_why(stack):
     ops = [finding["name"] for finding in stack.cli_json("doctor")["ops"] if finding["status"] == "can't"]
@@ -116,6 +108,10 @@ TESTED_ELSEWHERE = {
     "llama-residual": "test_injection.py",
     "tensor-data": "test_prebuild.py",
     "inductor-without-gpu": "test_no_gpu.py",
+    "locked-tensor-size": "test_cpu_ops.py",
+    "lion-sign-mask": "test_cpu_ops.py",
+    "adagrad-weight-decay": "test_cpu_ops.py",
+    "strided-parameters": "test_cpu_ops.py",
     "elastic-imports": "test_hook.py",
     "norm-launch-bounds": "test_matrix.py",
     "lean-binding": "benchmark.py",

@@ -43,6 +43,8 @@ def test_every_release_is_recognised(outcomes):
         ("fp6-refusal", "inference_core_ops", "0.14.0", None),
         ("norm-launch-bounds", "transformer_inference", "0.14.0", None),
         ("norm-launch-bounds", "inference_core_ops", "0.14.0", None),
+        ("locked-tensor-size", "async_io", "0.14.0", "0.15.3"),
+        ("lion-sign-mask", "cpu_lion", "0.14.0", "0.19.8"),
         ("tensor-data", "fused_lamb", "0.14.0", None),
     ],
 )

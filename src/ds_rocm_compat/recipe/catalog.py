@@ -289,6 +289,48 @@ FIXES = (
         (Flags(("-U__STOCHASTIC_MODE__",)),),
     ),
     Fix(
+        "lion-sign-mask",
+        "Takes the sign alone in the CPU Lion's vector code, whose mask also let exponent bits through",
+        "steps of the wrong size",
+        ("cpu_lion",),
+        (Rewrite(r"(?<=constexpr float neg1 = )-1\.0f", "-0.0f", "cpu_lion.h"),),
+    ),
+    Fix(
+        "adagrad-weight-decay",
+        "Steps the CPU Adagrad along the gradient that includes the weight decay",
+        "weight decay shrinks the steps, and not the weights",
+        ("cpu_adagrad",),
+        (
+            Rewrite(r"(?s)float momentum = .*?(?=variance \+=)", r"\g<0>momentum = grad; ", "cpu_adagrad.cpp"),
+            Rewrite(
+                r"(?s)AVX_Data momentum_4.*?(?=simd_sqrt)",
+                r"\g<0>for (int j = 0; j < span; j++) momentum_4[j] = grad_4[j]; ",
+                "cpu_adagrad.h",
+            ),
+        ),
+    ),
+    Fix(
+        "strided-parameters",
+        "Writes the CPU optimizers' results back where they worked on a contiguous copy",
+        "a transposed or channels-last parameter never changes",
+        ("cpu_adam", "cpu_adagrad", "cpu_lion"),
+        (
+            Rewrite(
+                r"(?s)auto (params|exp_avg|exp_avg_sq)_c = \1\.contiguous\(\);(?!.*\.is_same\(\1_c\))",
+                r"\g<0> std::shared_ptr<void> \1_on_return(nullptr, [&](void*) { "
+                r"if (!\1.is_same(\1_c)) \1.detach().copy_(\1_c.detach()); });",
+                "cpu_*.cpp",
+            ),
+        ),
+    ),
+    Fix(
+        "locked-tensor-size",
+        "Sizes a page-locked tensor in elements, not in bytes",
+        "`new_cpu_locked_tensor` returns a tensor that is longer than its memory",
+        ("async_io",),
+        (Rewrite(r"(from_blob\(pinned_buffer, [^,]*)num_bytes", r"\1num_elem", "deepspeed_pin_tensor.cpp"),),
+    ),
+    Fix(
         "inductor-without-gpu",
         "Lets torch's inductor be imported where there is no GPU",
         "`No HIP GPUs are available` from `import deepspeed`, or from `torch.compile` on the CPU",
