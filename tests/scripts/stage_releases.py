@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.utils.hipify.hipify_python  # noqa: F401  (once, before the forks)
 
-from ds_rocm_compat.adapter.describe import describe
+from ds_rocm_compat.adapter.describe import CPU_OPS, describe
 from ds_rocm_compat.adapter.support import UNSUPPORTED
 from ds_rocm_compat.recipe.catalog import MAIN_OPS
 from ds_rocm_compat.recipe.plan import make_plan
@@ -19,12 +19,20 @@ from ds_rocm_compat.stack import probe
 
 
 def builders_of(tree):
-    # The package's own __init__ would import the installed DeepSpeed.
-    sys.modules["op_builder"] = package = types.ModuleType("op_builder")
-    package.__path__ = [f"{tree}/op_builder"]
-    for path in sorted(Path(tree, "op_builder").glob("[a-z]*.py")):
-        if path.stem not in ("all_ops", "builder", "gds", "custom_collective", "dc"):
-            module = importlib.import_module(f"op_builder.{path.stem}")
+    # The packages' own __init__ would import the installed DeepSpeed.
+    for name in ("op_builder", "op_builder.cpu"):
+        sys.modules[name] = package = types.ModuleType(name)
+        package.__path__, package.__deepspeed__ = [str(Path(tree, *name.split(".")))], True
+    # Newer releases keep the CPU ops' builders in cpu/ alone.
+    modules = {
+        path.stem: "op_builder.cpu"
+        for path in Path(tree, "op_builder/cpu").glob("*.py")
+        if CPU_OPS.fullmatch(path.stem)
+    }
+    modules.update({path.stem: "op_builder" for path in Path(tree, "op_builder").glob("[a-z]*.py")})
+    for stem, package in sorted(modules.items()):
+        if stem not in ("all_ops", "builder", "gds", "custom_collective", "dc"):
+            module = importlib.import_module(f"{package}.{stem}")
             yield from (
                 cls() for cls in vars(module).values() if hasattr(cls, "NAME") and cls.__module__ == module.__name__
             )
