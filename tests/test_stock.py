@@ -11,7 +11,6 @@ from stacks import CLUSTER, NEWEST, NEWEST_DEEPSPEED, OLDEST
     [
         (OLDEST, "transformer_inference", "rocblas_|wavefront size"),
         (OLDEST.but(deepspeed=NEWEST_DEEPSPEED), "transformer_inference", "cublasGemmAlgo_t"),
-        (CLUSTER, "inference_core_ops", "bfloat16"),
         (NEWEST, "inference_core_ops", "not supported on ROCm"),
     ],
     ids=str,
@@ -19,6 +18,15 @@ from stacks import CLUSTER, NEWEST, NEWEST_DEEPSPEED, OLDEST
 def test_stock_fails_to_build(stack, op, symptom):
     error = stack.but(stock=True).script("load", op, MAX_JOBS=2)[op]["error"]
     assert re.search(symptom, error), error[-3000:]
+
+
+def test_stock_lacks_bf16_conversions(tmp_path):
+    stock, ninja, op = CLUSTER.but(stock=True), tmp_path / "ninja", "inference_core_ops"
+    # Several files fail, each in its own way, and ninja's order varies. So it builds just one.
+    ninja.write_text('#!/bin/sh\nexec "$VIRTUAL_ENV/bin/ninja" "$@" $(grep -so "rms_norm\\w*.cuda.o" build.ninja)\n')
+    ninja.chmod(0o755)
+    error = stock.script("load", op, PATH=f"{tmp_path}:{stock.variables['PATH']}")[op]["error"]
+    assert "use of undeclared identifier '__ll2bfloat16_rn'" in error, error[-3000:]
 
 
 @pytest.mark.full
