@@ -75,6 +75,9 @@ class Stack:
         """What a script in scripts/ printed last, as JSON."""
         return last_json(self.run("python", SCRIPTS / f"{name}.py", *arguments, **settings))
 
+    def build_without(self, fix, op, cache):
+        self.run("python", SCRIPTS / "without_fix.py", fix, "build", op, DS_ROCM_COMPAT_CACHE=cache)
+
     def cli_json(self, *arguments, **settings):
         return json.loads(self.run("python", "-m", "ds_rocm_compat", *arguments, "--json", **settings).stdout)
 

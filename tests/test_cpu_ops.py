@@ -1,15 +1,10 @@
 """The CPU optimizers and async_io, against plain PyTorch."""
 
 import pytest
-from stacks import NEWEST, OLDEST, SCRIPTS
+from stacks import NEWEST, OLDEST
 
 pytestmark = pytest.mark.full
 FIRST = OLDEST.but(deepspeed="0.14.0")
-
-
-def built_without(fix, op, cache):
-    FIRST.run("python", SCRIPTS / "without_fix.py", fix, "build", op, DS_ROCM_COMPAT_CACHE=cache)
-    return {"DS_ROCM_COMPAT_CACHE": cache}
 
 
 @pytest.mark.parametrize("stack", [NEWEST, FIRST], ids=str)
@@ -32,14 +27,15 @@ def test_the_helper_ops_load(op):
     ],
 )
 def test_an_optimizer_is_wrong_without_its_fix(fix, op, case, tmp_path):
-    assert FIRST.script("cpu_ops", op, **built_without(fix, op, tmp_path))[case] > 0.01
+    FIRST.build_without(fix, op, tmp_path)
+    assert FIRST.script("cpu_ops", op, DS_ROCM_COMPAT_CACHE=tmp_path)[case] > 0.01
 
 
 def test_a_locked_tensor_overruns_its_memory_without_its_fix(tmp_path):
-    cache = built_without("locked-tensor-size", "async_io", tmp_path)
+    FIRST.build_without("locked-tensor-size", "async_io", tmp_path)
     code = """
         import torch, deepspeed
         handle = deepspeed.ops.op_builder.AsyncIOBuilder().load().aio_handle(4096, 4, False, True, 1)
         print("elements", len(handle.new_cpu_locked_tensor(1000, torch.ones(1))))
     """
-    assert "elements 4000" in FIRST.python(code, **cache).stdout
+    assert "elements 4000" in FIRST.python(code, DS_ROCM_COMPAT_CACHE=tmp_path).stdout

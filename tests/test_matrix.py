@@ -58,8 +58,7 @@ def test_no_kernel_spills(stack):
 
 @pytest.mark.full
 def test_kernels_spill_without_launch_bounds(tmp_path):
-    command = ("scripts/without_fix.py", "norm-launch-bounds", "build", "inference_core_ops")
-    NEWEST.run("python", *command, DS_ROCM_COMPAT_CACHE=tmp_path)
+    NEWEST.build_without("norm-launch-bounds", "inference_core_ops", tmp_path)
     assert "fused_residual_ln" in " ".join(spilling_kernels(next(tmp_path.rglob("*.so"))))
 
 

@@ -152,5 +152,5 @@ def test_ds_build_ops_alone_with_no_gpu(stack, tmp_path):
 
 @pytest.mark.full
 def test_tensor_data_warns_without_its_fix(tmp_path):
-    NEWEST.run("python", "scripts/without_fix.py", "tensor-data", "build", "fused_lamb", DS_ROCM_COMPAT_CACHE=tmp_path)
+    NEWEST.build_without("tensor-data", "fused_lamb", tmp_path)
     assert "data<T>" in next(tmp_path.rglob("*.log")).read_text()
