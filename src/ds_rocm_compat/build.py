@@ -34,7 +34,7 @@ def _build_once(stack: Stack, op: Op, archs: tuple[str, ...]) -> Path:
     from .cache import turns
 
     toolchain = Toolchain.find(stack.torch_hip, op.on_gpu)
-    versions = {"DeepSpeed": op.deepspeed, "torch": stack.torch}
+    versions = {"torch": stack.torch} if op.is_ours else {"DeepSpeed": op.deepspeed, "torch": stack.torch}
     if toolchain.rocm:
         versions["ROCm"] = toolchain.rocm.release
     description = ", ".join(f"{name} {version}" for name, version in versions.items())

@@ -6,9 +6,12 @@ import hashlib
 import re
 from pathlib import Path
 
-from ..recipe.data import CSRC, PATCHES, RECIPE
-from ..recipe.op import Op
+from ..recipe import catalog
+from ..recipe.data import CSRC, RECIPE
+from ..recipe.op import Op, read_with_headers
 from ..stack import Stack
+
+_OUR_FILE = re.compile(r"\bds_rocm_compat/[\w/]+\.\w+")
 
 
 def key_of(stack: Stack, op: Op) -> str:
@@ -17,11 +20,14 @@ def key_of(stack: Stack, op: Op) -> str:
     cpu = cpu_features() if any(flag.endswith("=native") for group in flags for flag in group) else ""
     torch = (stack.torch, stack.torch_commit, stack.torch_hip, stack.abi_flags, stack.python_abi)
     total = hashlib.sha256(repr((op.name, op.import_name, op.sources, op.include_dirs, flags, torch, cpu)).encode())
-    contents = {name: text.encode() for name, text in op.files.items()}
-    for folder, pattern in ((CSRC, "**/*.h*"), (PATCHES, "*.patch"), (RECIPE, "*.py")):
-        contents.update({f"/{path.relative_to(folder)}": path.read_bytes() for path in folder.glob(pattern)})
-    for name, content in sorted(contents.items()):
-        total.update(b"%s\0%d\0%s" % (name.encode(), len(content), content))
+    edits = "\n".join(edit.text() for fix in catalog.FIXES if fix.concerns(op) for edit in fix.edits)
+    ours = read_with_headers(_OUR_FILE.findall(edits), ("",), CSRC.joinpath)
+    # The catalog counts through the edits that it makes to this op.
+    recipe = [path for path in RECIPE.rglob("*.py") if path != RECIPE / "catalog.py"]
+    code = {str(path.relative_to(RECIPE)): path.read_text(encoding="utf-8") for path in recipe}
+    for files in (op.files, ours, code, {"": edits}):
+        for name, text in sorted(files.items()):
+            total.update(f"{name}\0{len(text)}\0{text}".encode())
     return total.hexdigest()
 
 

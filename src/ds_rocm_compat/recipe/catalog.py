@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..ops import CORE, INFERENCE, MAIN_OPS
 from .edits import Edit, Flags, Patch, Replace, Rewrite, Translate
+from .op import Op
 
-INFERENCE, CORE = "transformer_inference", "inference_core_ops"
-MAIN_OPS = (INFERENCE, CORE)
+KERNELS = "ds_rocm_compat/kernels.hip"
 TRAINING_LAYERS = ("transformer", "stochastic_transformer")
 GPU_OPS = ("every GPU op",)
 ISSUES = "https://github.com/deepspeedai/DeepSpeed/issues"
@@ -22,8 +23,8 @@ class Fix:
     edits: tuple[Edit, ...] = ()  # none: the fix is in Python, and applies on every ROCm torch
     upstream: str = ""
 
-    def concerns(self, op: str, on_gpu: bool) -> bool:
-        return op in self.ops or (on_gpu and self.ops == GPU_OPS)
+    def concerns(self, op: Op) -> bool:
+        return op.name in self.ops or (op.on_gpu and not op.is_ours and self.ops == GPU_OPS)
 
 
 FIXES = (
@@ -157,7 +158,7 @@ FIXES = (
         (INFERENCE,),
         (
             Patch("inference-entry-points"),
-            Replace(("softmax.cu", "transform.cu", "apply_rotary_pos_emb.cu", "dequantize.cu"), ("kernels.hip",)),
+            Replace(("softmax.cu", "transform.cu", "apply_rotary_pos_emb.cu", "dequantize.cu"), (KERNELS,)),
         ),
     ),
     Fix(
@@ -165,7 +166,7 @@ FIXES = (
         "Checks every argument, and serves the shapes that upstream's kernels get wrong",
         "wrong results for narrow or very wide norms, odd widths and batched products that are not square",
         (CORE,),
-        (Patch("core-entry-points"), Replace((), ("kernels.hip",))),
+        (Patch("core-entry-points"), Replace((), (KERNELS,))),
     ),
     Fix(
         "gated-template",
@@ -275,7 +276,7 @@ FIXES = (
         TRAINING_LAYERS,
         (
             Patch("training-layer-limits"),
-            Replace((), ("kernels.hip",)),
+            Replace((), (KERNELS,)),
             Rewrite(r"hidden_dim > 128 \|\| hidden_dim < 16", r"\g<0> || heads % 2", "transform_kernels.cu"),
             # HIP 6.0 cannot divide halves on the host.
             Rewrite(r"T\(1\.0\) / T\((sqrt\(_hidden_size / _heads\))\)", r"float(1 / \1)"),

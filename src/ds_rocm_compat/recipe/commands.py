@@ -53,7 +53,8 @@ def require_math_headers(rocm: Rocm) -> None:
 def link_outside_folders(plan: Plan, toolchain: Toolchain, folder: Path) -> None:
     links = {"torch": plan.draft.stack.torch_folder, "python": python_headers(), "compat": CSRC}
     if toolchain.rocm:
-        require_math_headers(toolchain.rocm)
+        if not plan.op.is_ours:
+            require_math_headers(toolchain.rocm)
         links["rocm"] = toolchain.rocm.root
     for name, target in links.items():
         (folder / name).symlink_to(target)
@@ -77,7 +78,9 @@ def compile_commands(plan: Plan, toolchain: Toolchain, archs: tuple[str, ...]) -
 
     def command(source: str) -> Command:
         flags = [*DEVICE_FLAGS, *op.host_flags, *op.device_flags] if source.endswith((".cu", ".hip")) else host
-        arguments = [*compiler, *common, *flags, *draft.compile_flags]
+        # Our module knows nothing of HIP, and under hipcc torch's headers would need thrust.
+        is_plain = op.is_ours and source.endswith(".cpp")
+        arguments = [*toolchain.cxx, *common] if is_plain else [*compiler, *common, *flags, *draft.compile_flags]
         return Command(Path(source).name, [*arguments, "-c", source, "-o", _object(source)])
 
     def weight(source: str) -> tuple[bool, bool, int, int]:
@@ -91,9 +94,9 @@ def compile_commands(plan: Plan, toolchain: Toolchain, archs: tuple[str, ...]) -
 def link_command(plan: Plan, toolchain: Toolchain) -> Command:
     op = plan.op
     # torch's folder comes first: its wheel brings the HIP libraries that this process runs on.
-    libraries = ["-Ltorch/lib", "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
+    libraries = ["-Ltorch/lib", "-lc10", *([] if op.is_ours else ["-ltorch_cpu", "-ltorch", "-ltorch_python"])]
     if toolchain.rocm:
-        libraries += ["-Lrocm/lib", "-Lrocm/lib64", "-lc10_hip", "-ltorch_hip", "-lamdhip64"]
+        libraries += ["-Lrocm/lib", "-Lrocm/lib64", *([] if op.is_ours else ["-lc10_hip", "-ltorch_hip"]), "-lamdhip64"]
         libraries += ["-Wl,--gc-sections"]  # the functions that ours stand in for call kernels that we leave out
     # One binary serves as the JIT module and as the prebuilt one, which has another name.
     prebuilt_name = op.import_name.rpartition(".")[2]
@@ -103,7 +106,7 @@ def link_command(plan: Plan, toolchain: Toolchain) -> Command:
 
 
 def _sources(plan: Plan) -> list[str]:
-    return plan.draft.sources + [f"compat/ds_rocm_compat/{name}" for name in plan.draft.own_sources]
+    return plan.draft.sources + [f"compat/{name}" for name in plan.draft.own_sources]
 
 
 def _object(source: str) -> str:

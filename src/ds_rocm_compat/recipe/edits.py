@@ -6,7 +6,7 @@ import email
 import fnmatch
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..stack import Stack
 from .data import PATCHES
@@ -36,8 +36,13 @@ class Draft:
         return sorted(path for path in self.files if fnmatch.fnmatchcase(f"/{path}", f"*/{pattern}"))
 
 
-class Edit(Protocol):
-    def apply(self, draft: Draft) -> Outcome: ...
+class Edit:
+    def apply(self, draft: Draft) -> Outcome:
+        raise NotImplementedError
+
+    def text(self) -> str:
+        """All that decides what it does, for the cache key."""
+        return repr(self)
 
 
 def _names(paths: list[str]) -> str:
@@ -45,7 +50,7 @@ def _names(paths: list[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Patch:
+class Patch(Edit):
     """A diff in patches/. Its paths are endings, so that one diff serves both copies of a header.
 
     Line numbers are ignored: a hunk's old lines must occur exactly once. The `Mended-If` header
@@ -54,10 +59,13 @@ class Patch:
 
     name: str
 
+    def text(self) -> str:
+        return (PATCHES / f"{self.name}.patch").read_text(encoding="utf-8")
+
     def apply(self, draft: Draft) -> Outcome:
         from unidiff.patch import PatchSet
 
-        text = (PATCHES / f"{self.name}.patch").read_text(encoding="utf-8")
+        text = self.text()
         marks = email.message_from_string(text).get_all("Mended-If", [])
         changed, mended = [], []
         for diff in PatchSet(text):
@@ -80,7 +88,7 @@ class Patch:
 
 
 @dataclass(frozen=True)
-class Rewrite:
+class Rewrite(Edit):
     """Replaces a form wherever it occurs. `leftover` finds the same fault in a form that we don't know."""
 
     pattern: str
@@ -100,7 +108,7 @@ class Rewrite:
 
 
 @dataclass(frozen=True)
-class Translate:
+class Translate(Edit):
     """Gives a CUDA name its HIP form, where this torch's hipify would not."""
 
     cuda: str
@@ -114,7 +122,7 @@ class Translate:
 
 
 @dataclass(frozen=True)
-class Flags:
+class Flags(Edit):
     compile: tuple[str, ...] = ()
     link: tuple[str, ...] = ()
 
@@ -125,7 +133,7 @@ class Flags:
 
 
 @dataclass(frozen=True)
-class Replace:
+class Replace(Edit):
     """Leaves out the sources that match `patterns`, and compiles `own` from csrc/."""
 
     patterns: tuple[str, ...]

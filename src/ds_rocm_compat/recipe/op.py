@@ -1,4 +1,4 @@
-"""One of DeepSpeed's ops, as its builder describes it."""
+"""An op, as its builder describes it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Op:
 
     name: str
     import_name: str  # of the prebuilt module
-    deepspeed: str
+    deepspeed: str  # its version; empty for an op of ours
     on_gpu: bool
     sources: tuple[str, ...]
     include_dirs: tuple[str, ...]
@@ -27,6 +27,10 @@ class Op:
     device_flags: tuple[str, ...]
     link_flags: tuple[str, ...]
     files: dict[str, str]  # the sources, and every header of DeepSpeed's that they reach
+
+    @property
+    def is_ours(self) -> bool:
+        return not self.deepspeed
 
 
 def read_with_headers(
@@ -49,5 +53,5 @@ def read_with_headers(
 
     for source in sources:
         if not read(source):
-            raise CompatError(f"DeepSpeed's source {locate(source)} is missing. Reinstall DeepSpeed.")
+            raise CompatError(f"The source {locate(source)} is missing. Reinstall the package that it is part of.")
     return files

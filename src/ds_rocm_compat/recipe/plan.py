@@ -20,7 +20,7 @@ class Plan:
 
 def make_plan(stack: Stack, op: Op) -> Plan:
     draft = Draft(stack, dict(op.files), list(op.sources))
-    outcomes = {fix.id: _apply(fix, draft, op) for fix in FIXES if fix.concerns(op.name, op.on_gpu)}
+    outcomes = {fix.id: _apply(fix, draft, op) for fix in FIXES if fix.concerns(op)}
     return Plan(op, draft, outcomes)
 
 

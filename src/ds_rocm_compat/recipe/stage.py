@@ -11,7 +11,7 @@ from .plan import Plan
 
 
 def stage(plan: Plan, folder: Path) -> None:
-    files = _hipify(plan.draft.files, folder) if plan.op.on_gpu else plan.draft.files
+    files = _hipify(plan.draft.files, folder) if plan.op.on_gpu and not plan.op.is_ours else plan.draft.files
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")

@@ -1,0 +1,92 @@
+// The three number types, and how they are read and written.
+#pragma once
+
+#include "../platform/gpu.h"
+#include "kernels.h"
+
+namespace ds_rocm_compat::kernels {
+
+// Bare bits: the vendors' own types differ between releases, and are slow to compile.
+struct Float16 {
+    uint16_t bits;
+};
+struct BFloat16 {
+    uint16_t bits;
+};
+
+DS_INLINE float to_float(float value) { return value; }
+DS_INLINE float to_float(Float16 value) { return platform::half_to_float(value.bits); }
+DS_INLINE float to_float(BFloat16 value) { return __uint_as_float(uint32_t(value.bits) << 16); }
+
+DS_INLINE void assign(float& target, float value) { target = value; }
+DS_INLINE void assign(Float16& target, float value) { target.bits = platform::float_to_half(value); }
+DS_INLINE void assign(BFloat16& target, float value)
+{
+    const uint32_t bits = __float_as_uint(value);
+    target.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+}
+
+DS_INLINE float read(const void* data, Type type, int64_t index)
+{
+    if (type == Type::Float32) return static_cast<const float*>(data)[index];
+    const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+    return type == Type::Float16 ? to_float(Float16{bits}) : to_float(BFloat16{bits});
+}
+
+DS_INLINE void write(Array array, int64_t index, float value)
+{
+    if (array.type == Type::Float32) assign(static_cast<float*>(array.data)[index], value);
+    else if (array.type == Type::Float16) assign(static_cast<Float16*>(array.data)[index], value);
+    else assign(static_cast<BFloat16*>(array.data)[index], value);
+}
+
+template <typename T>
+constexpr int kPerLoad = sizeof(platform::Bytes16) / sizeof(T);
+
+// N neighbouring elements in registers. They are loaded 16 bytes at a time, and widened when they are used.
+template <typename T, int N>
+struct Pack {
+    platform::Bytes16 loads[N / kPerLoad<T>];
+
+    // `kOnce`: no other block needs these bytes, so caches need not keep them.
+    template <bool kOnce = false>
+    DS_INLINE void load(const T* address)
+    {
+        const auto* from = reinterpret_cast<const platform::Bytes16*>(address);
+#pragma unroll
+        for (int i = 0; i < N / kPerLoad<T>; i++) loads[i] = kOnce ? platform::load_once(from + i) : from[i];
+    }
+
+    DS_INLINE float operator[](int i) const
+    {
+        const platform::Bytes16 load = loads[i / kPerLoad<T>];
+        const int position = i * sizeof(T) / 4 % 4;
+        const uint32_t word = position == 0 ? load.x : position == 1 ? load.y : position == 2 ? load.z : load.w;
+        if constexpr (sizeof(T) == 4) return __uint_as_float(word);
+        else return to_float(T{uint16_t(i % 2 ? word >> 16 : word)});
+    }
+};
+
+template <typename T>
+struct Pack<T, 1> {
+    T element;
+
+    template <bool kOnce = false>
+    DS_INLINE void load(const T* address)
+    {
+        element = *address;
+    }
+
+    DS_INLINE float operator[](int) const { return to_float(element); }
+};
+
+// Calls `body` with a value of the type.
+template <typename Body>
+void dispatch(Type type, Body body)
+{
+    if (type == Type::Float32) body(float());
+    else if (type == Type::Float16) body(Float16());
+    else body(BFloat16());
+}
+
+}  // namespace ds_rocm_compat::kernels

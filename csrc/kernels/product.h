@@ -1,0 +1,140 @@
+// What the kernels of a product share: the norm before it, and the bias, activation and residual after it.
+#pragma once
+
+#include "numbers.h"
+#include "sums.h"
+
+namespace ds_rocm_compat::kernels {
+
+constexpr int kTexts = 4;  // that one block serves, where the batch is above 1
+
+// The inputs of R texts, from `first` on. Past the end of the batch, the last one repeats.
+template <int R>
+struct Inputs {
+    const float* rows[R];
+    float mean[R], scale[R];
+
+    DS_INLINE Inputs(const Product& p, int first)
+    {
+#pragma unroll
+        for (int r = 0; r < R; r++) {
+            rows[r] = p.x + int64_t(min(first + r, p.batch - 1)) * p.linear.inputs;
+            mean[r] = 0, scale[r] = 1;
+        }
+    }
+
+    // Every block works these out for itself: that is quicker than one more launch.
+    template <int kThreads>
+    DS_INLINE void measure(const Linear& linear)
+    {
+        __shared__ float partial[2][kThreads / kWarp][R];
+        if (!linear.norm.gain) return;
+        const float share = 1.0f / linear.inputs;
+        if (linear.norm.centred) {
+            float sums[R] = {};
+            each<kThreads>(linear.inputs, [&](int r, float x) { sums[r] += x; });
+            block_sums(sums, partial[0]);
+#pragma unroll
+            for (int r = 0; r < R; r++) mean[r] = sums[r] * share;
+        }
+        float squares[R] = {};
+        each<kThreads>(linear.inputs, [&](int r, float x) { squares[r] += (x - mean[r]) * (x - mean[r]); });
+        block_sums(squares, partial[1]);
+#pragma unroll
+        for (int r = 0; r < R; r++) scale[r] = rsqrtf(squares[r] * share + linear.norm.epsilon);
+    }
+
+    DS_INLINE float normalised(int r, float x, float gain, float shift) const
+    {
+        return (x - mean[r]) * scale[r] * gain + shift;
+    }
+
+private:
+    template <int kThreads, typename Visit>
+    DS_INLINE void each(int width, Visit visit) const
+    {
+        const int in_packs = width % 4 ? 0 : width;
+#pragma unroll 2
+        for (int i = 4 * threadIdx.x; i < in_packs; i += 4 * kThreads) {
+#pragma unroll
+            for (int r = 0; r < R; r++) {
+                Pack<float, 4> x;
+                x.load(rows[r] + i);
+                visit(r, x[0]), visit(r, x[1]), visit(r, x[2]), visit(r, x[3]);
+            }
+        }
+#pragma unroll 1
+        for (int i = in_packs + threadIdx.x; i < width; i += kThreads) {
+#pragma unroll
+            for (int r = 0; r < R; r++) visit(r, rows[r][i]);
+        }
+    }
+};
+
+// A row of one of the parts.
+struct Place {
+    int part, row;
+
+    // Indexing a kernel's argument by a variable would copy it to scratch memory.
+    template <typename T>
+    DS_INLINE T pick(T first, T second, T third) const
+    {
+        return part == 0 ? first : part == 1 ? second : third;
+    }
+};
+
+DS_INLINE Place place_of(const Linear& linear, int output)
+{
+    const int second = output - linear.parts[0].outputs, third = second - linear.parts[1].outputs;
+    return second < 0 ? Place{0, output} : third < 0 ? Place{1, second} : Place{2, third};
+}
+
+DS_INLINE float activate(Activation activation, float x)
+{
+    if (activation == Activation::None) return x;
+    if (activation == Activation::Relu) return x < 0 ? 0 : x;
+    if (activation == Activation::Gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
+    // (1 + tanh y) / 2 is the sigmoid of 2 y.
+    const float gate = activation == Activation::Silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+    return x / (1 + __expf(-gate));
+}
+
+// One element of the result. Made before the sums, so that its loads wait together with those of the weights.
+struct Output {
+    bool exists;
+    int64_t index;
+    float bias = 0, second_bias = 0, residual = 0;
+
+    DS_INLINE Output(const Product& p, bool wanted, int text, int output)
+        : exists(wanted && text < p.batch && output < p.linear.outputs()),
+          index(int64_t(text) * p.linear.outputs() + output)
+    {
+        if (!exists) return;
+        const Linear& linear = p.linear;
+        const Place place = place_of(linear, output);
+        if (const void* biases = place.pick(linear.parts[0].bias, linear.parts[1].bias, linear.parts[2].bias))
+            bias = read(biases, linear.type, place.row);
+        if (linear.gated && linear.parts[1].bias) second_bias = read(linear.parts[1].bias, linear.type, output);
+        if (p.accumulate) residual = p.out[index];
+    }
+
+    DS_INLINE void finish(const Product& p, float sum, float second_sum) const
+    {
+        float value = activate(p.linear.activation, sum + bias);
+        if (p.linear.gated) value *= second_sum + second_bias;
+        p.out[index] = value += residual;
+        if (p.copy.data) write(p.copy, index, value);
+    }
+};
+
+// Whether 16-byte loads can walk every array, given the length of the weights' rows.
+inline bool loads_are_aligned(const Linear& linear, int row_length)
+{
+    uintptr_t bits = row_length * size_of(linear.type) | uintptr_t(linear.norm.gain) | uintptr_t(linear.norm.shift);
+    for (const Matrix& part : linear.parts) bits |= uintptr_t(part.weight);
+    return bits % sizeof(platform::Bytes16) == 0;
+}
+
+void multiply_inputs_first(const Product& product, Stream stream);
+
+}  // namespace ds_rocm_compat::kernels

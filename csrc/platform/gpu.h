@@ -1,0 +1,64 @@
+// All that our kernels need of a GPU's vendor. NVIDIA is here as the stand-in on which they are timed.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+#else
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#endif
+
+#define DS_INLINE __device__ __forceinline__
+
+namespace ds_rocm_compat::platform {
+
+constexpr int kWarp = 32;  // a whole wave on RDNA, half of one on CDNA
+
+#ifdef __HIP__
+
+using Bytes16 = uint32_t __attribute__((ext_vector_type(4)));
+
+DS_INLINE Bytes16 load_once(const Bytes16* address) { return __builtin_nontemporal_load(address); }
+DS_INLINE float shuffle_xor(float value, int distance) { return __shfl_xor(value, distance); }
+DS_INLINE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+DS_INLINE uint16_t float_to_half(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
+
+inline void launch(const void* kernel, dim3 grid, int threads, void** arguments, size_t shared_bytes, void* stream)
+{
+    const hipError_t error = hipLaunchKernel(kernel, grid, threads, arguments, shared_bytes, hipStream_t(stream));
+    if (error == hipSuccess) return;
+    (void)hipGetLastError();  // or torch would take it for its own
+    throw std::runtime_error(std::string("cannot launch a kernel: ") + hipGetErrorString(error));
+}
+
+#else
+
+using Bytes16 = uint4;
+
+DS_INLINE Bytes16 load_once(const Bytes16* address) { return __ldcs(address); }
+DS_INLINE float shuffle_xor(float value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+DS_INLINE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+DS_INLINE uint16_t float_to_half(float value) { return __half_as_ushort(__float2half(value)); }
+
+inline void launch(const void* kernel, dim3 grid, int threads, void** arguments, size_t shared_bytes, void* stream)
+{
+    const cudaError_t error = cudaLaunchKernel(kernel, grid, threads, arguments, shared_bytes, cudaStream_t(stream));
+    if (error == cudaSuccess) return;
+    (void)cudaGetLastError();
+    throw std::runtime_error(std::string("cannot launch a kernel: ") + cudaGetErrorString(error));
+}
+
+#endif
+
+template <typename... Arguments>
+void launch(void (*kernel)(Arguments...), dim3 grid, int threads, size_t shared_bytes, void* stream, Arguments... given)
+{
+    void* arguments[] = {&given...};
+    launch(reinterpret_cast<const void*>(kernel), grid, threads, arguments, shared_bytes, stream);
+}
+
+}  // namespace ds_rocm_compat::platform
