@@ -26,6 +26,16 @@ def code_objects(library):
                 yield content[bundle.start() + offset :][:size]
 
 
+def instructions(library):
+    """By kernel."""
+    objdump, listings = NEWEST.rocm_root / "llvm/bin/llvm-objdump", {}
+    for code in code_objects(library):
+        text = subprocess.run([objdump, "-d", "-C", "-"], input=code, capture_output=True, check=True).stdout.decode()
+        for name, body in re.findall(r"(?m)^[0-9a-f]+ <(.*)>:\n((?:\t.*\n)+)", text):
+            listings[name] = re.findall(r"(?m)^\t(\w+)", body)
+    return listings
+
+
 def kernel_resources(library):
     """By kernel: vector registers, and bytes of scratch memory."""
     readelf, resources = NEWEST.rocm_root / "llvm/bin/llvm-readelf", {}

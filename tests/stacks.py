@@ -9,7 +9,8 @@ import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ds_rocm_compat.recipe.catalog import MAIN_OPS as MAIN_OPS
+from ds_rocm_compat.ops import FUSED as FUSED
+from ds_rocm_compat.ops import MAIN_OPS as MAIN_OPS
 from ds_rocm_compat.stack import TESTED
 
 TESTS = Path(__file__).parent
@@ -75,6 +76,18 @@ class Stack:
         """What a script in scripts/ printed last, as JSON."""
         return last_json(self.run("python", SCRIPTS / f"{name}.py", *arguments, **settings))
 
+    def check(self, name, *arguments, **env):
+        """Runs a file of models/check_*.py with this stack's own pytest."""
+        options = ("--noconftest", "-p", "in_stack", "-p", "no:cacheprovider", "-q", "--tb=short", "--disable-warnings")
+        return self.run(
+            "pytest",
+            *options,
+            f"check_{name}.py",
+            *arguments,
+            cwd=TESTS / "models",
+            **{"TORCHDYNAMO_DISABLE": 0, **env},
+        )
+
     def build_without(self, fix, op, cache):
         self.run("python", SCRIPTS / "without_fix.py", fix, "build", op, DS_ROCM_COMPAT_CACHE=cache)
 
@@ -125,6 +138,7 @@ def without_rocm(stack, folder):
 
 OLDEST = Stack("0.14.2", "2.3.0", "6.0", "gfx1100")
 NEWEST = Stack(NEWEST_DEEPSPEED, "2.6", "6.3", "gfx942")
+TODAY = NEWEST.but(transformers="5.27.1")
 CLUSTER = Stack("0.18.6", "2.6", "6.3", "gfx942")
 CORNERS = (OLDEST, NEWEST)
 # Every ROCm with both archs, and every minor version of DeepSpeed and of torch.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from sources import copy_checkout
-from stacks import NEWEST, OLDEST, UNPRIVILEGED, linked_copy, without_rocm
+from stacks import NEWEST, OLDEST, UNPRIVILEGED, last_json, linked_copy, without_rocm
 
 
 def assert_built(result, answer=42):
@@ -61,18 +61,40 @@ def test_changing_any_input_rebuilds(tiny, tmp_path):
     assert_built(tiny.load(), 43)
 
 
-def test_changing_our_headers_patches_or_flags_rebuilds_and_moving_them_does_not(tiny, tmp_path):
-    assert_built(tiny.load())
+def test_an_op_is_rebuilt_for_the_files_of_ours_that_it_reaches_and_no_others(tmp_path):
     checkout = copy_checkout(tmp_path / "moved")
-    assert_reused(tiny.load(PYTHONPATH=checkout / "src"))
-    for name in (
-        "csrc/ds_rocm_compat/bf16.h",
-        "patches/short-block-reduction.patch",
-        "src/ds_rocm_compat/recipe/commands.py",
-    ):
-        with open(checkout / name, "a") as file:
-            file.write("\n")
-        assert_built(tiny.load(PYTHONPATH=checkout / "src"))
+    (checkout / "src/ds_rocm_compat/recipe/more").mkdir()
+    code = """
+        import json, pathlib, sys
+        from ds_rocm_compat.adapter.describe import describe
+        from ds_rocm_compat.adapter.installed import builders
+        from ds_rocm_compat.cache.key import key_of
+        from ds_rocm_compat.stack import probe
+        def keys():
+            return {op: key_of(probe(), describe(builders()[op])) for op in sys.argv[1].split()}
+        found = {"at first": keys()}
+        for name in sys.argv[2:]:
+            before = keys()
+            with open(name, "a") as file:
+                file.write("\\n")
+            found[name] = [op for op, key in keys().items() if key != before[op]]
+        print(json.dumps(found))
+    """
+    ops = ["transformer_inference", "fused_adam", "cpu_adam", "fused_decoder"]
+    reaching = {
+        "csrc/ds_rocm_compat/bf16.h": ops[:2],
+        "csrc/ds_rocm_compat/kernels.hip": ops[:1],
+        "csrc/ds_rocm_compat/inference/linear.h": ops[:1],
+        "csrc/ds_rocm_compat/spatial/entry_points.h": [],
+        "csrc/shims/fused_decoder/module.cpp": ops[3:],
+        "csrc/platform/gpu.h": ops[3:],
+        "patches/optimizer-lists.patch": ops[1:2],
+        "src/ds_rocm_compat/recipe/commands.py": ops,
+        "src/ds_rocm_compat/recipe/more/flags.py": ops,
+    }
+    unmoved = last_json(NEWEST.python(code, " ".join(ops)))
+    moved = last_json(NEWEST.python(code, " ".join(ops), *reaching, cwd=checkout, PYTHONPATH=checkout / "src"))
+    assert moved == {**unmoved, **reaching}
 
 
 def test_the_cpu_counts_only_for_march_native(tiny):

@@ -4,9 +4,9 @@ import re
 import subprocess
 
 import pytest
-from code_objects import archs_in, kernel_resources
+from code_objects import archs_in, instructions, kernel_resources
 from rig.registries import conda_env
-from stacks import CORNERS, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS
+from stacks import CORNERS, FUSED, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS
 
 BINDINGS = {
     "transformer_inference": "ops/csrc/transformer/inference/csrc/pt_binding.cpp",
@@ -56,6 +56,20 @@ def test_no_kernel_spills(stack):
         assert spilling_kernels(module["file"]) == []
 
 
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_the_fused_kernels_use_no_scratch_and_load_16_bytes_at_a_time(stack):
+    library = stack.cli_json("build", FUSED)["libraries"][FUSED]
+    assert spilling_kernels(library) == []
+    # The variants that take one element at a time are for widths that no real model has.
+    hot = {
+        name: code for name, code in instructions(library).items() if re.search(r"product_\w+<.*, [48], |attend_", name)
+    }
+    assert len(hot) == 18
+    for name, code in hot.items():
+        assert code.count("global_load_dwordx4") + code.count("global_load_b128") >= 4, name
+        assert not [instruction for instruction in code if instruction.startswith("flat_")], name
+
+
 @pytest.mark.full
 def test_kernels_spill_without_launch_bounds(tmp_path):
     NEWEST.build_without("norm-launch-bounds", "inference_core_ops", tmp_path)
@@ -79,7 +93,7 @@ def symbols(library, kind):
 @pytest.mark.parametrize(("stack", "release"), [(OLDEST, "6.0.2"), (NEWEST, "6.3.3")], ids=str)
 def test_amds_runtime_has_every_function_that_we_call(stack, release):
     real = conda_env(f"hip-runtime-{release}", f"hip-runtime-amd=={release}") / "lib/libamdhip64.so.6"
-    for module in stack.script("load", *MAIN_OPS).values():
-        needed = symbols(module["file"], "--undefined-only")
+    for library in stack.cli_json("build")["libraries"].values():
+        needed = symbols(library, "--undefined-only")
         assert "hipLaunchKernel" in needed
         assert needed <= symbols(real, "--defined-only")

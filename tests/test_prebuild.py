@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import shutil
 import subprocess
 import zipfile
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from code_objects import archs_in
 from sources import commit_all, unpack_deepspeed
-from stacks import CLUSTER, MAIN_OPS, NEWEST, without_rocm
+from stacks import CLUSTER, FUSED, MAIN_OPS, NEWEST, TESTS, without_rocm
 
 from ds_rocm_compat.adapter.support import UNSUPPORTED
 
@@ -43,6 +44,10 @@ def assert_loaded_from(stack, package, ops, **env):
         assert Path(module.get("file", "/")).resolve().is_relative_to(package.resolve()), (name, module)
 
 
+def assert_generates_on_the_fused_route(stack, **env):
+    stack.check("families", "-k", "test_each_dtype and float32 and gpt2", **env)
+
+
 @pytest.fixture(scope="module")
 def login_node_wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prebuilt")
@@ -57,13 +62,31 @@ def test_what_a_login_node_built_verifies_with_no_compiler(login_node_wheel, pri
     package = private.site_packages / "deepspeed"
     machine = {**without_rocm(private, tmp_path / "bin"), "DS_ROCM_COMPAT_CACHE": tmp_path / "cache"}
     assert installed_ops(package) == set(MAIN_OPS)
-    assert [archs_in(library) for library in package.rglob("*.so")] == [{"gfx942"}] * 2
+    assert [archs_in(library) for library in package.rglob("*.so")] == [{"gfx942"}] * 3  # the fused kernels come along
     assert_loaded_from(private, package, MAIN_OPS, **machine)
     assert private.cli_json("verify", **machine)["failures"] == []
+    assert_generates_on_the_fused_route(private, **machine)
     report = private.run("ds_report", **machine).stdout
     assert re.search(r"transformer_inference .*YES.*OKAY", report) and re.search(r"fused_adam .*NO.*NO", report)
     elsewhere = private.script("load", MAIN_OPS[0], DS_ROCM_RIG_GPUS="gfx1100", **machine)
     assert "There is no hipcc" in elsewhere[MAIN_OPS[0]]["error"]
+
+
+def test_a_shared_cache_with_transformer_inference_serves_the_fused_route(tmp_path):
+    built = NEWEST.but(gpu="none").cli_json("build", "--arch=gfx942", "transformer_inference")["libraries"]
+    (tmp_path / "v1").mkdir()
+    for library in built.values():
+        shutil.copy(library, tmp_path / "v1")
+    assert_generates_on_the_fused_route(NEWEST, DS_ROCM_COMPAT_CACHE=tmp_path, **without_rocm(NEWEST, tmp_path / "bin"))
+
+
+def test_with_no_compiler_and_no_kernels_the_model_runs_its_own_code(tmp_path):
+    code = (
+        "from tiny_models import *; ids = tokens(1, 4); assert torch.equal(*(generate(m, ids) for m in pair('gpt2')))"
+    )
+    machine = {"DS_ROCM_COMPAT_CACHE": tmp_path, **without_rocm(NEWEST, tmp_path / "bin")}
+    said = NEWEST.python(code, cwd=TESTS / "models", **machine).stderr
+    assert said.count("runs its own code, as the fused kernels are not available. There is no hipcc") == 1
 
 
 def test_an_op_that_was_prebuilt_without_us_is_built_anew(private, tmp_path):
@@ -119,7 +142,7 @@ def test_the_reported_commands(tmp_path):
 
     stack.run("pip", "wheel", *PIP_OPTIONS, "-w", tmp_path, ".", **settings)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert len([name for name in wheel.namelist() if name.endswith(".so")]) == len(ops)
+        assert len([name for name in wheel.namelist() if name.endswith(".so")]) == len([*ops, FUSED])
     stack.run("pip", "install", *PIP_OPTIONS, "--force-reinstall", ".", **settings)
     assert_loaded_from(stack, stack.site_packages, ops)
 
@@ -147,7 +170,7 @@ def test_ds_build_ops_alone_with_no_gpu(stack, tmp_path):
         "pip", "wheel", *PIP_OPTIONS, "-w", tmp_path, ".", cwd=tree, DS_BUILD_OPS=1, GPU_ARCHS="gfx942"
     )
     every_op = {finding["name"] for finding in stack.cli_json("doctor")["ops"]}
-    assert installed_ops(tree / "deepspeed") == every_op - {*UNSUPPORTED, "dc"}
+    assert installed_ops(tree / "deepspeed") == every_op - {*UNSUPPORTED, "dc", FUSED}
 
 
 @pytest.mark.full

@@ -18,8 +18,8 @@ from .adapter.describe import describe, is_built_by_us, is_deepspeeds
 from .adapter.support import obstacle
 from .cache import folders, store
 from .messages import CompatError
+from .ops import DEFAULT_OPS
 from .pairing import injection_fault, llama_fault
-from .recipe.catalog import MAIN_OPS
 from .recipe.commands import python_headers, require_math_headers
 from .recipe.plan import make_plan
 from .stack import numbers, probe, require_supported_deepspeed, untested
@@ -152,7 +152,7 @@ def _op(builder: Any) -> Verdict:
         return "ready", "in the cache"
     make_plan(stack, op)
     python_headers()
-    if rocm := Toolchain.find(stack.torch_hip, op.on_gpu).rocm:
+    if (rocm := Toolchain.find(stack.torch_hip, op.on_gpu).rocm) and not op.is_ours:
         require_math_headers(rocm)
     folders.first_writable()
     return "will build", f"at first use, or now with `ds-rocm-compat build {op.name}`"
@@ -186,9 +186,13 @@ def examine() -> tuple[bool, list[Finding], list[Finding]]:
     checks = [_attempt(name, check) for name, check in CHECKS.items()]
     broken = [finding.name for finding in checks if finding.status == "problem"]
     if blocker := next((name for name in ("hook", "torch", "deepspeed") if name in broken), None):
-        ops = [Finding(name, "can't", f"see {blocker} above") for name in MAIN_OPS]
+        ops = [Finding(name, "can't", f"see {blocker} above") for name in DEFAULT_OPS]
     else:
         known = installed.builders().items()
-        ops = [_attempt(name, _op, builder, failure="can't") for name, builder in known if is_deepspeeds(builder)]
-    main_ops_work = all(finding.status != "can't" for finding in ops if finding.name in MAIN_OPS)
+        ops = [
+            _attempt(name, _op, builder, failure="can't")
+            for name, builder in known
+            if is_deepspeeds(builder) or is_built_by_us(builder)
+        ]
+    main_ops_work = all(finding.status != "can't" for finding in ops if finding.name in DEFAULT_OPS)
     return main_ops_work and not set(broken) & set(ESSENTIAL), checks, ops

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MENDS = {
     "op_builder.builder": "adapter.builders",
     "deepspeed.ops.op_builder.builder": "adapter.builders",
+    "deepspeed.inference.engine": "models.engine",
     "deepspeed.module_inject.replace_module": "adapter.injection",
     "deepspeed.ops.transformer.inference.op_binding.residual_add": "adapter.residual_add",
     "deepspeed.elasticity.utils": "adapter.elastic",
@@ -24,8 +25,17 @@ MENDS = {
 }
 
 
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("0", "false", "no", "off")
+
+
 def is_enabled() -> bool:
-    return os.environ.get("DS_ROCM_COMPAT", "").strip().lower() not in ("0", "false", "no", "off")
+    return is_on("DS_ROCM_COMPAT")
+
+
+def is_active() -> bool:
+    """Whether this process has imported a ROCm torch, and wants us."""
+    return is_enabled() and bool(getattr(sys.modules.get("torch.version"), "hip", None))
 
 
 def is_armed() -> bool:
@@ -43,7 +53,7 @@ def arm() -> None:
 
 def _mend(name: str, module: "ModuleType") -> None:
     # Each watched module has imported torch if there is one. Under pip's build isolation there is not.
-    if is_enabled() and getattr(sys.modules.get("torch.version"), "hip", None):
+    if is_active():
         __import__(f"{__package__}.{MENDS[name]}", fromlist=["mend"]).mend(module)
 
 

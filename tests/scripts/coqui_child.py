@@ -1,8 +1,9 @@
-"""Runs XTTS's own GPT as RealtimeTTS's CoquiEngine does: in a spawned child whose output has no fileno()."""
+"""Runs coqui-tts's own XTTS as RealtimeTTS's CoquiEngine does: in a spawned child whose output has no fileno()."""
 
 import io
 import json
 import multiprocessing
+import string
 import sys
 
 
@@ -15,55 +16,54 @@ class Captured(io.TextIOBase):
         return len(text)
 
 
+def random_xtts():
+    import tokenizers
+    from TTS.tts.configs.xtts_config import XttsConfig
+    from TTS.tts.models.xtts import Xtts
+
+    config = XttsConfig()
+    vars(config.model_args).update(gpt_layers=2, gpt_num_audio_tokens=1026)
+    vars(config.model_args).update(gpt_start_audio_token=1024, gpt_stop_audio_token=1025)
+    xtts = Xtts(config)
+    special = ["[STOP]", "[UNK]", "[SPACE]", "[START]", "[en]"]
+    vocabulary = {token: index for index, token in enumerate([*special, *string.ascii_lowercase])}
+    xtts.tokenizer.tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="[UNK]"))
+    xtts.tokenizer.tokenizer.add_special_tokens(special)
+    xtts.init_models()
+    xtts.gpt.max_gen_mel_tokens = 6
+    for weight in xtts.gpt.gpt.parameters():
+        weight.data += 0.1 * weight.new_empty(weight.shape).normal_() * (weight.dim() == 1)  # no zero bias or unit gain
+    xtts.gpt.half().float()
+    xtts.gpt.init_gpt_for_inference()
+    return xtts.cuda()
+
+
 def synthesise():
     sys.stdout = sys.stderr = captured = Captured()
     import torch
-    from TTS.tts.layers.xtts.gpt import GPT
 
     torch.manual_seed(0)
-    gpt = GPT(
-        layers=2,
-        model_dim=1024,
-        heads=16,
-        number_text_tokens=300,
-        num_audio_tokens=1026,
-        start_audio_token=1024,
-        stop_audio_token=1025,
-    )
-    gpt = gpt.half().float().cuda().eval()
-    gpt.max_gen_mel_tokens = 8
-    voice, texts = torch.randn(1, 32, 1024).cuda(), [torch.randint(1, 250, (1, length)).cuda() for length in (6, 11)]
-    settings = {
-        "do_sample": False,
-        "return_dict_in_generate": True,
-        "output_logits": True,
-        "output_hidden_states": True,
+    xtts, voice = random_xtts(), (torch.randn(1, 32, 1024), torch.randn(1, 512, 1))
+    ways = {
+        "inference": lambda: torch.from_numpy(xtts.inference("good day", "en", *voice)["wav"]),
+        "inference_stream": lambda: torch.cat(list(xtts.inference_stream("and a good night", "en", *voice))).cpu(),
     }
+    codes = []
+    xtts.gpt.mel_embedding.register_forward_pre_hook(lambda _, given: codes.append(given[0].tolist()))
 
     def speak(use_deepspeed):
-        gpt.init_gpt_for_inference(kv_cache=True, use_deepspeed=use_deepspeed)
-        gpt.eval()
-        with torch.inference_mode():
-            outputs = [gpt.generate(voice, text, **settings) for text in texts]
-            codes = outputs[0][0]
-            lengths = torch.tensor([6]).cuda(), torch.tensor([codes.shape[1] * gpt.code_stride_len]).cuda()
-            latents = gpt(
-                texts[0], lengths[0], codes, lengths[1], cond_latents=voice, return_attentions=False, return_latent=True
-            )
-        steps = [
-            step for _, output in outputs for step in (*output.logits, *(states[-1] for states in output.hidden_states))
-        ]
-        return [codes.tolist() for codes, _ in outputs], [*steps, latents]
+        xtts.gpt.init_gpt_for_inference(kv_cache=True, use_deepspeed=use_deepspeed)
+        xtts.gpt.eval(), xtts.hifigan_decoder.eval()
+        for way in ways.values():
+            torch.manual_seed(1), codes.clear()
+            before = torch.rig_gpu.launch_count()
+            yield way(), list(codes), torch.rig_gpu.launch_count() - before
 
-    (plain_codes, plain), (codes, injected) = speak(False), speak(True)
-    errors = [float((a - b).abs().max() / b.abs().max()) for a, b in zip(injected, plain)]
-    return {
-        "codes": codes,
-        "plain_codes": plain_codes,
-        "error": max(errors),
-        "launches": torch.rig_gpu.launch_count(),
-        "output": captured.text,
-    }
+    report = {}
+    for name, (plain, plain_codes, _), (sound, our_codes, launches) in zip(ways, list(speak(False)), speak(True)):
+        error = float((sound - plain).abs().max() / (plain - plain.mean()).abs().max())
+        report[name] = {"same_codes": our_codes == plain_codes, "error": error, "launches": launches}
+    return {**report, "output": captured.text}
 
 
 if __name__ == "__main__":

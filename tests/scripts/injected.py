@@ -2,12 +2,14 @@
 
 import copy
 import json
+import os
 import sys
 
 import deepspeed
 import torch
 import transformers
 
+os.environ["DS_ROCM_COMPAT_FUSED"] = "0"
 GREEDY = {"do_sample": False, "pad_token_id": 0, "eos_token_id": None, "max_new_tokens": 6}
 
 

@@ -36,12 +36,12 @@ def cpp_extension():
     made = plan.make_plan(probe(), describe(ALL_OPS[name]))
     stage(made, Path.cwd())
     for own in made.draft.own_sources:
-        Path(own).write_text(f'#include "ds_rocm_compat/{own}"\n')
+        Path(Path(own).name).write_text(f'#include "{own}"\n')
     os.environ["CPATH"] = os.pathsep.join(
         [str(CSRC), *map(os.path.abspath, made.op.include_dirs)]
     )  # hidden from hipify
     both = [*made.draft.compile_flags, *made.op.host_flags, "-fclang-abi-compat=17"]
-    sources = [Path(source) for source in made.draft.sources + made.draft.own_sources]
+    sources = [Path(source) for source in made.draft.sources] + [Path(Path(own).name) for own in made.draft.own_sources]
     for index, source in enumerate(sources):  # under plain names, which hipify cannot misplace
         Path(f"unit{index}{source.suffix}").write_text(f'#include "{source.absolute()}"\n')
     return load(
@@ -53,11 +53,25 @@ def cpp_extension():
     )
 
 
+def third_token():
+    """XTTS's call, on the model of the example."""
+    import deepspeed
+
+    engine = deepspeed.init_inference(gpt.half(), dtype=torch.float32, replace_with_kernel_inject=True)
+    engine.module.generate(torch.arange(8).cuda()[None], max_new_tokens=3, min_new_tokens=3)
+    assert torch.rig_gpu.launch_count() >= 2 * 6 * 5
+    return deepspeed
+
+
 def cpu_seconds():
     return sum(os.times()[:4])
 
 
 torch.cuda.init()
+if how == "third_token":
+    import transformers
+
+    gpt = transformers.AutoModelForCausalLM.from_pretrained(name).cuda().eval()
 start, cpu_start = time.perf_counter(), cpu_seconds()
 module = globals()[how]()
 seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024

@@ -12,7 +12,7 @@ import torch.utils.hipify.hipify_python  # noqa: F401  (once, before the forks)
 
 from ds_rocm_compat.adapter.describe import CPU_OPS, describe
 from ds_rocm_compat.adapter.support import UNSUPPORTED
-from ds_rocm_compat.recipe.catalog import MAIN_OPS
+from ds_rocm_compat.ops import MAIN_OPS
 from ds_rocm_compat.recipe.plan import make_plan
 from ds_rocm_compat.recipe.stage import stage
 from ds_rocm_compat.stack import probe

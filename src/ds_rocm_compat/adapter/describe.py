@@ -11,7 +11,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..ops import FUSED
 from ..recipe.op import Op, read_with_headers
+from ..recipe.own import fused_op
 from ..stack import require_supported_deepspeed
 
 PACKAGES = ("op_builder", "deepspeed.ops.op_builder")
@@ -32,7 +34,7 @@ def is_deepspeeds(builder: Any) -> bool:
 
 
 def is_built_by_us(builder: Any) -> bool:
-    return is_deepspeeds(builder) and builder.name != DEEP_COMPILE
+    return builder.name == FUSED or (is_deepspeeds(builder) and builder.name != DEEP_COMPILE)
 
 
 def deepspeed_version(builder: Any) -> str:
@@ -43,6 +45,8 @@ def deepspeed_version(builder: Any) -> str:
 
 
 def describe(builder: Any) -> Op:
+    if builder.name == FUSED:
+        return fused_op()
     version = deepspeed_version(builder)
     require_supported_deepspeed(version)
     on_gpu = not CPU_OPS.fullmatch(builder.name)

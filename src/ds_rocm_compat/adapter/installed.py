@@ -9,7 +9,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .. import hook
 from ..messages import CompatError
+from .loading import FusedBuilder
 
 
 @contextlib.contextmanager
@@ -35,4 +37,5 @@ def builders() -> dict[str, Any]:
         if isinstance(error, ModuleNotFoundError) and error.name == "deepspeed":
             raise CompatError("DeepSpeed is not installed. Run `pip install deepspeed`.") from None
         raise CompatError(f"`import deepspeed` fails ({error!r}). Run `pip install --upgrade deepspeed`.") from error
-    return dict(sorted(found.items()))
+    ours = {FusedBuilder.name: FusedBuilder()} if hook.is_active() else {}
+    return dict(sorted({**found, **ours}.items()))

@@ -12,12 +12,22 @@ from .. import archs, build
 from ..cache.entry import read_label
 from ..cache.key import key_of
 from ..messages import CompatError, say
+from ..ops import FUSED
 from ..recipe.op import Op
 from ..stack import probe
 from .describe import describe
 from .support import UNSUPPORTED, obstacle
 
 _modules: dict[str, ModuleType] = {}
+
+
+class FusedBuilder:
+    """Stands beside DeepSpeed's builders, for our own op."""
+
+    name = FUSED
+
+    def load(self, verbose: bool = False) -> ModuleType:
+        return load(self, use_prebuilt=True)
 
 
 def targets_of(op: Op) -> tuple[str, ...]:

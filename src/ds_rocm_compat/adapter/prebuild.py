@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import shutil
@@ -11,6 +12,8 @@ from typing import Any
 
 from .. import build
 from ..messages import CompatError
+from ..ops import COMPANIONS
+from ..recipe.own import fused_op
 from .describe import describe, is_built_by_us
 from .loading import targets_of
 from .support import obstacle
@@ -56,9 +59,21 @@ def extension(builder: Any) -> Any:
     return result
 
 
+def _requested_op(extension: Any) -> str | None:
+    return extension.ds_rocm_compat_request[0].name if hasattr(extension, "ds_rocm_compat_request") else None
+
+
+def _companion_of(extension: Any) -> Any:
+    companion, op = copy.copy(extension), fused_op()
+    companion.name = op.import_name
+    companion.ds_rocm_compat_request = (op, targets_of(op))
+    return companion
+
+
 def _build_extensions(command: Any) -> None:
     everything = command.extensions
-    ours = [item for item in everything if hasattr(item, "ds_rocm_compat_request")]
+    everything += [_companion_of(item) for item in everything if _requested_op(item) in COMPANIONS]
+    ours = [item for item in everything if _requested_op(item)]
     for item in ours:
         target = Path(command.get_ext_fullpath(item.name))
         target.parent.mkdir(parents=True, exist_ok=True)

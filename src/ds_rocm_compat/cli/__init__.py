@@ -7,14 +7,14 @@ import json
 
 from ..adapter.installed import stdout_to_stderr
 from ..messages import CompatError, say
-from . import build, cache, doctor, fixes, verify
+from . import bench, build, cache, doctor, fixes, verify
 from .common import UsageError
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ds-rocm-compat", description="Makes DeepSpeed's compiled ops work on AMD GPUs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (build, verify, doctor, fixes, cache):
+    for module in (build, verify, bench, doctor, fixes, cache):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )

@@ -11,11 +11,12 @@ from ..adapter.describe import describe, is_built_by_us
 from ..adapter.installed import builders
 from ..adapter.support import obstacle
 from ..messages import CompatError
+from ..ops import COMPANIONS, DEFAULT_OPS
 from .common import UsageError, chosen_ops, enabled_stack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help="default: transformer_inference and inference_core_ops")
+    parser.add_argument("ops", nargs="*", metavar="OP", help=f"default: {', '.join(DEFAULT_OPS)}")
     parser.add_argument(
         "--arch",
         action="append",
@@ -31,7 +32,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         raise UsageError(str(error)) from None
     enabled_stack()
     known = {name: builder for name, builder in builders().items() if is_built_by_us(builder)}
-    chosen = [known[name] for name in chosen_ops(options.ops, known)]
+    names = chosen_ops(options.ops, known)
+    chosen = [known[name] for name in dict.fromkeys(names + [COMPANIONS[name] for name in names if name in COMPANIONS])]
     if reason := next(filter(None, map(obstacle, chosen)), None):
         raise CompatError(reason)
     libraries = {

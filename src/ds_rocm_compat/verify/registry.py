@@ -23,6 +23,8 @@ CASE_MODULES = (
     "quantizers",
     "tokens",
     "training_layer",
+    "decoder",
+    "sampling",
 )
 Shape = tuple[Any, ...]
 Body = Callable[..., None]

@@ -15,6 +15,8 @@ import torch
 _runtime = ctypes.CDLL(str(Path(__file__).parent / "lib/libamdhip64.so"))
 _runtime.rig_gpu_arch.restype = _runtime.rig_take_fault.restype = ctypes.c_char_p
 _runtime.rig_launch_count.restype = ctypes.c_long
+_allocator = ctypes.CDLL(str(Path(__file__).parent / "lib/libtorch_hip.so"))
+_allocator.rig_bytes_in_use.restype = _allocator.rig_most_bytes_in_use.restype = ctypes.c_int64
 _MEMORY = 4 << 30
 _WHEEL_ARCHS = "gfx900 gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100"  # as in the official wheels: no integrated GPU
 
@@ -129,14 +131,21 @@ vars(torch.cuda).update(
     get_arch_list=lambda: _WHEEL_ARCHS.split() if _runtime.rig_gpu_count() else [],
     is_current_stream_capturing=lambda: False,
     mem_get_info=lambda device=None: (_MEMORY, _MEMORY),
-    memory_stats_as_nested_dict=lambda device=None: {},
     # Random numbers come from the CPU's generator.
     get_rng_state=lambda device=None: torch.get_rng_state(),
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
-    **dict.fromkeys(
-        ("manual_seed", "manual_seed_all", "empty_cache", "reset_peak_memory_stats", "set_stream"), _nothing
-    ),
+    **dict.fromkeys(("manual_seed", "manual_seed_all", "empty_cache", "set_stream"), _nothing),
 )
+vars(torch.cuda.nvtx).update(range_push=_nothing, range_pop=_nothing, mark=_nothing)
+
+
+def _memory_stats(device: Any) -> dict[str, Any]:
+    figures = {"all": {"current": _allocator.rig_bytes_in_use(), "peak": _allocator.rig_most_bytes_in_use()}}
+    return {"allocated_bytes": figures, "reserved_bytes": figures, "num_alloc_retries": 0}
+
+
+torch._C._cuda_memoryStats = _memory_stats
+torch._C._cuda_resetPeakMemoryStats = lambda device: _allocator.rig_reset_most_bytes()
 torch._C._cuda_getArchFlags = lambda: _WHEEL_ARCHS
 torch._C._cuda_getCurrentRawStream = lambda device: 0
 

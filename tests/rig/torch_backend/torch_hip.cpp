@@ -24,13 +24,22 @@ Device current_device()
     return Device(kCUDA, index);
 }
 
+std::atomic<int64_t> bytes_in_use, most_bytes_in_use;
+
+struct Block {
+    void* address;
+    int64_t bytes;
+    ~Block() { bytes_in_use -= bytes, rig::release(address); }
+};
+
 struct DeviceMemory final : Allocator {
     DataPtr allocate(size_t bytes) override
     {
         const Device device = current_device();
         void* address = bytes ? rig::allocate(bytes) : nullptr;
         TORCH_CHECK(address || !bytes, "HIP out of memory");
-        return {address, address, [](void* freed) { rig::release(freed); }, device};
+        most_bytes_in_use = std::max<int64_t>(most_bytes_in_use, bytes_in_use += bytes);
+        return {address, new Block{address, int64_t(bytes)}, [](void* block) { delete static_cast<Block*>(block); }, device};
     }
     void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
 } device_memory;
@@ -141,6 +150,13 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
     if (const char* fault = rig_take_fault()) TORCH_CHECK(false, "GPU fault: ", fault);
     const auto& schema = op.schema();
     const bool may_mix_devices = schema.name() == "aten::copy_" || schema.name().find("index") != std::string::npos;
+    // Only a GPU's softmax goes from half to float, and back.
+    IValue* arguments = &*(stack->end() - schema.arguments().size());
+    if ((schema.name() == "aten::_softmax" || schema.name() == "aten::_log_softmax") && arguments[2].toBool())
+        arguments[0] = arguments[0].toTensor().to(kFloat), arguments[2] = false;
+    const bool narrows = schema.name().find("softmax_backward_data") != std::string::npos && arguments[3].toScalarType() == kHalf &&
+                         arguments[0].toTensor().scalar_type() == kFloat;
+    if (narrows) arguments[3] = kFloat;
     HostCall call;
     for (auto value = stack->end() - schema.arguments().size(); value != stack->end(); ++value) {
         const bool on_host = value->isTensor() && value->toTensor().defined() && value->toTensor().is_cpu() && value->toTensor().dim();
@@ -149,6 +165,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
     }
     run_as_is(op, stack);
     for (auto value = stack->end() - schema.returns().size(); value != stack->end(); ++value) *value = call.to_device(*value);
+    if (narrows) stack->back() = stack->back().toTensor().to(kHalf);
 }
 
 // Views and changes of storage touch no data, and their CPU kernels suit any device.
@@ -177,6 +194,10 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library)
 }
 
 }  // namespace
+
+extern "C" int64_t rig_bytes_in_use() { return bytes_in_use; }
+extern "C" int64_t rig_most_bytes_in_use() { return most_bytes_in_use; }
+extern "C" void rig_reset_most_bytes() { most_bytes_in_use = bytes_in_use.load(); }
 
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 C10_REGISTER_TYPED_CLASS(CUDAHooksRegistry, "CUDAHooks", RigHooks);

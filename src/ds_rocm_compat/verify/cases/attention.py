@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...recipe.catalog import INFERENCE
+from ...ops import INFERENCE
 from ..registry import Shapes, check
 from ..trial import NONE, Trial
 from .softmax import hidden_keys, padding_mask

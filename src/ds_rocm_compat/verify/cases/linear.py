@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ...recipe.catalog import CORE, INFERENCE
+from ...ops import CORE, INFERENCE
 from ..registry import UNTYPED, Shapes, check
 from ..trial import NONE, Trial
 from .norms import EPSILON, layer_norm_of, rms_norm_of

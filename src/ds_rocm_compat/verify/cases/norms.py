@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from ...recipe.catalog import CORE, INFERENCE
+from ...ops import CORE, INFERENCE
 from ..registry import Shapes, check
 from ..trial import Trial
 

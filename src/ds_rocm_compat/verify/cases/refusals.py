@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...recipe.catalog import CORE, INFERENCE
+from ...ops import CORE, INFERENCE
 from ..registry import UNTYPED, Shapes, check
 from ..trial import NONE, Trial
 from .attention import Layer

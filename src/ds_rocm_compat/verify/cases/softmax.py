@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ...recipe.catalog import INFERENCE
+from ...ops import INFERENCE
 from ..registry import Shapes, check
 from ..trial import NONE, Trial
 

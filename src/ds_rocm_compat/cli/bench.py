@@ -1,0 +1,66 @@
+"""Time a model of XTTS's shape on this GPU, with and without `init_inference`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+from collections.abc import Iterable
+from typing import Any
+
+from ..adapter.installed import builders
+from ..messages import CompatError, say
+from .common import UsageError, enabled_stack, machine, require_gpu
+
+ROUND_MILLISECONDS = 1000
+MOST_LAYERS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--layers", type=int, default=30, help="fewer for a small GPU (default: 30, as XTTS has)")
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    if not 1 <= options.layers <= MOST_LAYERS:
+        raise UsageError(f"--layers takes 1 to {MOST_LAYERS}")
+    enabled_stack()
+    require_gpu("time")
+    if not importlib.util.find_spec("transformers"):
+        raise CompatError("transformers is not installed. Run `pip install transformers`.")
+    builders()
+    import deepspeed
+    import torch
+
+    from .. import bench
+    from ..models import fused
+
+    try:
+        plain = bench.random_model({**bench.MODELS["xtts"], "n_layer": options.layers}, torch.float32)
+        engine = deepspeed.init_inference(bench.twin(plain), dtype=torch.float32, replace_with_kernel_inject=True)
+        models = {"plain": plain, "accelerated": engine.module}
+        say("timing")
+        slowest = max(bench.contest_of(models, bench.time_forward, bench.Work(tokens=1), rounds=1).values())
+        work = bench.Work(tokens=max(1, min(bench.Work.tokens, int(ROUND_MILLISECONDS / slowest))))
+        rounds = 5 if slowest < ROUND_MILLISECONDS else 1
+        timers = {"forward": bench.time_forward, "generate": bench.time_generate}
+        times = {name: bench.contest_of(models, timer, work, rounds) for name, timer in timers.items()}
+    except torch.cuda.OutOfMemoryError:
+        raise CompatError("The GPU has too little free memory. Close other programs, or pass --layers 8.") from None
+    results = [
+        {
+            "work": name,
+            "plain_ms": ms["plain"],
+            "accelerated_ms": ms["accelerated"],
+            "speedup": ms["plain"] / ms["accelerated"],
+        }
+        for name, ms in times.items()
+    ]
+    model = f"GPT-2, {options.layers} layers of 1024, fp32, a prompt of {work.prompt} tokens"
+    is_fused = fused.is_serving(engine.module.transformer)
+    return {"ok": True, "machine": machine(), "model": model, "fused": is_fused, "results": results}
+
+
+def as_text(result: dict[str, Any]) -> Iterable[str]:
+    yield f"{result['machine']['gpu']}: {result['model']}, {'on' if result['fused'] else 'NOT on'} the fused route"
+    yield f"{'ms a token':<12}{'plain':>10}{'accelerated':>14}{'speed-up':>11}"
+    for row in result["results"]:
+        yield "{work:<12}{plain_ms:>10.2f}{accelerated_ms:>14.2f}{speedup:>10.1f}x".format(**row)

@@ -1,0 +1,1 @@
+"""What `init_inference` does to a model."""

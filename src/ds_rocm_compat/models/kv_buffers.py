@@ -1,0 +1,114 @@
+"""Keeps the caller's keys and values in buffers with room to grow, and hands out views of them.
+
+A token is appended in place only for the one caller that brings the newest views; any other gets a copy.
+So no view ever changes, and forks, beams, crops and threads are right. The buffers go when their views go.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .kv_cache import KVCache, tokens_in
+from .stack import HEAD_ALIGNMENT, TYPES, CacheGroup, Stack, require
+
+# Spare room, and the buffer that is being filled anew, each take about this share of the weights' size.
+SPARE_SHARE = 1 / 25
+MOST_SPARE_TOKENS = 256
+
+
+class _Newest(NamedTuple):
+    other_views: list[Tensor]
+    groups: list[CacheGroup]
+    made_for: tuple[object, ...]
+
+
+_newest = WeakIdKeyDictionary()  # by the first view
+
+
+def _purpose(cache: KVCache, stack: Stack, batch: int) -> tuple[object, ...]:
+    return batch, stack.device, stack.cache_shapes, cache.limits
+
+
+def claim_room(cache: KVCache, stack: Stack, batch: int) -> list[CacheGroup]:
+    """Buffers that hold the cache's tokens, and a free slot that nobody else will write."""
+    require(len(cache.tensors) == 2 * len(stack.cache_shapes), "the cache has other layers than the model")
+    require(type(cache.tensors[0]) is Tensor, "the cache is of another type")
+    newest: _Newest | None = _newest.pop(cache.tensors[0], None)
+    continues = bool(
+        newest
+        and newest.made_for == _purpose(cache, stack, batch)
+        and all(map(operator.is_, newest.other_views, cache.tensors[1:]))
+    )
+    if newest and continues and all(end < buffer.shape[3] for buffer, _, end in newest.groups):
+        return newest.groups
+    del newest
+    # Beam search brings new tensors at every step, and has no use for spare room.
+    return _move_to_new_buffers(cache, stack, batch, with_spare_room=continues)
+
+
+def append_token(cache: KVCache, stack: Stack, groups: list[CacheGroup]) -> None:
+    """Shows the caller the slot that the kernels wrote."""
+    views: list[Tensor] = []
+    grown = []
+    for buffer, begin, end in groups:
+        layer = len(views) // 2
+        limit = cache.limits[layer]
+        grown.append(CacheGroup(buffer, begin if limit is None else max(begin, end + 1 - limit), end + 1))
+        views += _views(grown[-1], stack.cache_shapes[layer][1])
+    cache.add_token(views)
+    _newest[views[0]] = _Newest(views[1:], grown, _purpose(cache, stack, views[0].shape[0]))
+
+
+def _slots(group: CacheGroup, head_size: int) -> Tensor:
+    """The group's tensors, one after the other along the batch."""
+    buffer, begin, end = group
+    (count, batch, heads, _, _), strides = buffer.shape, buffer.stride()[1:]
+    return buffer.as_strided((count * batch, heads, end - begin, head_size), strides, begin * strides[2])
+
+
+def _views(group: CacheGroup, head_size: int) -> list[Tensor]:
+    # Autograd need not link them, as none is ever written through another. That saves a third of the time.
+    count, batch = group.buffer.shape[:2]
+    return list(_slots(group, head_size).unsafe_split_with_sizes([batch] * count))
+
+
+def _move_to_new_buffers(cache: KVCache, stack: Stack, batch: int, with_spare_room: bool) -> list[CacheGroup]:
+    """A few layers at a time, so that the old tensors go as the new ones come."""
+    tokens = tokens_in(cache.past)
+    dtypes = {
+        tensor.dtype if type(tensor) is Tensor and tensor.device == stack.device else None for tensor in cache.tensors
+    }
+    require(dtypes <= TYPES.keys(), "the cache is of another type, or on another device")
+    # Under autocast, rotary keys can be wider than their values.
+    dtype: torch.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    shapes = [
+        (batch, heads, min(tokens, limit or tokens), size)
+        for (heads, size), limit in zip(stack.cache_shapes, cache.limits)
+    ]
+    fits = [tensor.shape for tensor in cache.tensors] == [shape for shape in shapes for _ in range(2)]
+    require(fits, "the cache does not fit the model")
+    spare_elements = int(stack.weight_bytes * SPARE_SHARE) // dtype.itemsize
+    token_elements = 2 * batch * sum(heads * size for heads, size in stack.cache_shapes)
+    spare_tokens = min(spare_elements // token_elements, MOST_SPARE_TOKENS)
+    groups, first = [], 0
+    for ((_, heads, length, size), _), run in itertools.groupby(zip(shapes, cache.limits)):
+        slots, padded = length + 1 + with_spare_room * max(spare_tokens, length // 32), size + -size % HEAD_ALIGNMENT
+        last = first + 2 * len(list(run))
+        at_once = 2 * max(1, spare_elements // (2 * batch * heads * slots * padded))
+        for start in range(first, last, at_once):
+            end = min(start + at_once, last)
+            # Zeros: the kernels read the padding, and a cache that is saved takes its whole buffer along.
+            buffer = torch.zeros((end - start, batch, heads, slots, padded), dtype=dtype, device=stack.device)
+            groups.append(CacheGroup(buffer, 0, length))
+            torch.cat(cache.tensors[start:end], out=_slots(groups[-1], size))
+            if end < len(cache.tensors):
+                cache.tensors[start:end] = _views(groups[-1], size)
+                cache.store()
+        first = last
+    return groups

@@ -1,0 +1,89 @@
+"""The caller's keys and values, in whichever of transformers' forms they come."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .stack import require
+
+_DYNAMIC_CACHE = "transformers.cache_utils", "DynamicCache"
+_LAYER_TYPES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+_COUNTERS = ("seen_tokens", "_seen_tokens")
+
+
+@functools.cache
+def _parameter_names(body_class: Any) -> tuple[str, ...]:
+    parameters = list(inspect.signature(body_class.forward).parameters.values())[1:]
+    return tuple(parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD)
+
+
+def parameter_names(body: Any) -> tuple[str, ...]:
+    return _parameter_names(body.__class__)
+
+
+def cache_name(body: Any) -> str:
+    return "cache" if "cache" in parameter_names(body) else "past_key_values"
+
+
+def tokens_in(past: Any) -> int:
+    """How many the text has had, also those that have left a window."""
+    if type(past) in (tuple, list):
+        keys: Any = past[0][0] if past and past[0] else None
+        return int(keys.shape[2]) if type(keys) is Tensor and keys.dim() == 4 else 0
+    kind = type(past)
+    require((kind.__module__, kind.__name__) == _DYNAMIC_CACHE, "the cache is not a DynamicCache")
+    return int(past.get_seq_length())
+
+
+class KVCache:
+    """`tensors` are the keys and values of each layer in turn. A sliding layer keeps at most its `limits` tokens."""
+
+    tensors: list[Tensor]
+    limits: Sequence[int | None]
+
+    def __init__(self, past: Any) -> None:
+        self.past = past
+        self._layers, self._sliding = None, []
+        if type(past) in (tuple, list):
+            require(all(type(pair) in (tuple, list) and len(pair) == 2 for pair in past), "the cache is not in pairs")
+            self.tensors = [tensor for pair in past for tensor in pair]
+        elif "layers" not in (state := vars(past)):  # before transformers 4.54
+            self.tensors = [tensor for pair in zip(past.key_cache, past.value_cache) for tensor in pair]
+        else:
+            self._layers = layers = past.layers
+            kinds = {kind.__name__ for kind in set(map(type, layers))}
+            is_plain = kinds <= _LAYER_TYPES and not state.get("offloading") and not state.get("cache_processor")
+            require(is_plain, "the cache is not a plain DynamicCache")
+            self.tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
+            self._sliding = [layer for layer in layers if layer.is_sliding] if kinds != {"DynamicLayer"} else []
+        self.limits = [None] * (len(self.tensors) // 2)
+        if self._sliding:
+            self.limits = [layer.sliding_window - 1 if layer.is_sliding else None for layer in past.layers]
+            is_plain = not any(vars(layer).get("record_past") or layer.sliding_window < 2 for layer in self._sliding)
+            require(is_plain, "the cache keeps more than its windows")
+
+    def store(self) -> None:
+        """Puts `tensors` in the caller's cache. Tuples are theirs for good."""
+        keys, values = self.tensors[::2], self.tensors[1::2]
+        if type(self.past) in (tuple, list):
+            self.past = tuple(zip(keys, values))
+        elif self._layers is None:
+            self.past.key_cache[:], self.past.value_cache[:] = keys, values
+        else:
+            for layer, its_keys, its_values in zip(self._layers, keys, values):
+                layer.keys, layer.values = its_keys, its_values
+
+    def add_token(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self.store()
+        for layer in self._sliding:
+            layer.cumulative_length += 1
+        state = getattr(self.past, "__dict__", {})
+        for name in _COUNTERS:
+            if name in state:
+                state[name] += 1

@@ -1,0 +1,86 @@
+"""The fused route. The check_*.py files run inside each stack."""
+
+import re
+
+import pytest
+from rig.registries import conda_env
+from rig.rocm_torch import SITE_PACKAGES
+from rig.store import call, made
+from stacks import CHECKOUT, CORNERS, NEWEST, OLDEST, TODAY
+
+FULL = pytest.mark.full
+RELEASES = [
+    OLDEST.but(transformers="4.31.0"),
+    OLDEST,
+    NEWEST,
+    NEWEST.but(gpu="gfx1100", transformers="4.57.1"),
+    TODAY,
+    pytest.param(NEWEST.but(transformers="4.31.0"), marks=FULL),
+    pytest.param(TODAY.but(gpu="gfx1100", torch="2.9"), marks=FULL),
+    *(
+        pytest.param(NEWEST.but(transformers=version), marks=FULL)
+        for version in "4.34.1 4.36.2 4.37.2 4.42.4 4.49.0 4.53.0 4.55.4 5.0.0 5.17.0".split()
+    ),
+]
+
+
+@pytest.mark.parametrize("stack", RELEASES, ids=str)
+def test_every_family_however_it_is_used(stack):
+    stack.check("families", "check_ownership.py")
+
+
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_the_example_generates_the_plain_models_tokens(stack):
+    code = "import runpy, sys, torch; print(runpy.run_path(sys.argv[1])['main'](), torch.rig_gpu.launch_count())"
+    result = stack.python(code, CHECKOUT / "examples/generate_like_xtts.py")
+    *_, verdict, figures = result.stdout.splitlines()
+    assert verdict == "The 32 tokens are the same as those of the plain fp32 model."
+    assert figures == f"0 {31 * (6 * 5 + 2)}"  # tokens, layers, kernels; the first and last steps
+    assert re.findall("ds-rocm-compat: (.*(?:route|own code).*)", result.stderr) == ["GPT2Model takes the fused route"]
+
+
+def test_a_trained_llama():
+    TODAY.check("trained")
+
+
+def test_the_route_can_be_turned_off():
+    code = "from tiny_models import *; print(type(pair('gpt2')[1].transformer.h[0]).__name__)"
+    assert NEWEST.python(code, cwd=CHECKOUT / "tests/models", DS_ROCM_COMPAT_FUSED=" Off").stdout.endswith(
+        "Inference\n"
+    )
+
+
+def coqui_packages():
+    """coqui-tts and its needs, less torch, which the stack has."""
+
+    needs = "anyascii coqpit-config fsspec inflect librosa matplotlib num2words numpy<2 pysbd six tensorboard"
+
+    def install(folder):
+        pip = (f"{TODAY.variables['VIRTUAL_ENV']}/bin/pip", "install", "--target", folder)
+        call(
+            *pip, "--no-deps", "coqui-tts==0.28.0", "coqui-tts-trainer", "ko-speech-tools", "monotonic-alignment-search"
+        )
+        call(*pip, *needs.split())
+        audio = conda_env("torchaudio-2.6.0", "torchaudio==2.6.0", "pytorch-cpu==2.6.0", "python=3.11")
+        for item in (audio / SITE_PACKAGES).iterdir():
+            if item.name.startswith(("torchaudio", "torio")):
+                (folder / item.name).symlink_to(item)
+
+    return made("pypi/coqui-tts", install, stamp=needs)
+
+
+# With transformers 5.27.1, this coqui-tts fails even without DeepSpeed.
+@pytest.mark.parametrize("transformers", ["5.18.0", pytest.param("4.57.1", marks=FULL)])
+def test_xtts_in_a_spawned_child(transformers):
+    report = NEWEST.but(transformers=transformers).script("coqui_child", PYTHONPATH=coqui_packages())
+    assert "takes the fused route" in report["output"] and "own code" not in report["output"]
+    for result in (report["inference"], report["inference_stream"]):
+        assert result["same_codes"] and result["error"] < 1e-3
+        assert result["launches"] == 5 * (2 * 5 + 2) + 6 * 2  # five steps of two layers; six tokens are sampled
+
+
+def test_bench_reports_both_models():
+    report = NEWEST.cli_json("bench", "--layers=1", HF_HUB_OFFLINE=1)
+    assert report["fused"] and report["machine"]["arch"].startswith("gfx942")
+    assert [row["work"] for row in report["results"]] == ["forward", "generate"]
+    assert all(row["speedup"] == row["plain_ms"] / row["accelerated_ms"] > 0 for row in report["results"])
