@@ -1,8 +1,10 @@
 """What the cache serves, and what it refuses."""
 
 import os
+import pwd
 import shutil
 import stat
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -233,12 +235,83 @@ def test_list_prune_and_clear_touch_only_our_own_files(tiny):
     for path in foreign:
         path.touch()
 
-    def entries(action):
-        return {
-            Path(row["path"]) for row in NEWEST.cli_json("cache", action, DS_ROCM_COMPAT_CACHE=tiny.cache)["entries"]
-        }
-
-    assert entries("list") == {fresh, stale, damaged}
-    assert entries("prune") == {stale, damaged}
-    assert entries("clear") == {fresh}
+    cache = {"DS_ROCM_COMPAT_CACHE": tiny.cache}
+    assert listed("list", **cache) == {fresh, stale, damaged}
+    assert listed("prune", **cache) == {stale, damaged}
+    assert listed("clear", **cache) == {fresh}
     assert {path for path in tiny.cache.rglob("*") if path.is_file()} == set(foreign)
+
+
+def listed(action, *arguments, **env):
+    return {Path(row["path"]) for row in NEWEST.cli_json("cache", action, *arguments, **env)["entries"]}
+
+
+@pytest.mark.parametrize("named", ["missing", "empty", "read-only"])
+def test_upkeep_touches_only_the_folder_that_was_named(tiny, tmp_path, named):
+    home = {"XDG_CACHE_HOME": tmp_path / "xdg"}
+    entry = Path(tiny.load(DS_ROCM_COMPAT_CACHE=None, **home)["file"])
+    (tmp_path / "empty").mkdir()
+    make_read_only(shutil.copytree(entry.parents[1], tmp_path / "read-only"))
+    for action in (["clear"], ["prune", "--days=0"]):
+        assert listed(*action, DS_ROCM_COMPAT_CACHE=tmp_path / named, prefix=UNPRIVILEGED, **home) == set()
+    assert listed("clear", DS_ROCM_COMPAT_CACHE=None, **home) == {entry}
+
+
+def test_build_leaves_the_op_in_the_named_folder_or_fails(tmp_path):
+    def build(folder, **settings):
+        return NEWEST.cli_json(
+            "build", "fused_decoder", DS_ROCM_COMPAT_CACHE=folder, XDG_CACHE_HOME=tmp_path, **settings
+        )
+
+    entry = Path(build(None)["libraries"]["fused_decoder"])
+    assert Path(build(tmp_path / "shared")["libraries"]["fused_decoder"]) == tmp_path / "shared/v1" / entry.name
+    assert (tmp_path / "shared/v1" / entry.name).read_bytes() == entry.read_bytes()
+    (tmp_path / "read-only").mkdir(0o555)
+    assert "Permission denied" in build(tmp_path / "read-only", prefix=UNPRIVILEGED, status=1)["error"]
+
+
+@pytest.fixture
+def scratch():
+    """A sticky folder that every user can reach, as a cluster's /scratch."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o1777)
+        yield Path(folder)
+
+
+def test_prune_keeps_what_others_may_use_until_it_is_named(tiny, scratch):
+    cache = {"DS_ROCM_COMPAT_CACHE": scratch / "cache", "prefix": UNPRIVILEGED}
+    shared, unreadable = (Path(tiny.load(TINY_FLAGS=f"-DN={n}", **cache)["file"]) for n in range(2))
+    unreadable.chmod(0)
+    for entry in (shared, unreadable):
+        os.utime(entry, (0, 0))
+    assert listed("prune", **cache) == set()
+    assert "not in the cache" in NEWEST.run("ds-rocm-compat", "cache", "remove", "tiny", status=2, **cache).stderr
+    assert listed("remove", shared.name, **cache) == {shared}
+    assert listed("list", **cache) == {unreadable}
+
+
+def test_another_users_cache_below_a_sticky_folder(tiny, scratch):
+    built = Path(tiny.load()["file"]).parents[1]
+    owner = pwd.getpwnam("daemon").pw_uid
+
+    def load(name, **settings):
+        # Only root can give a folder away.
+        as_another = f"""
+import pathlib
+real = pathlib.Path.lstat
+def lstat(path):
+    status = real(path)
+    return os.stat_result((*status[:4], {owner}, *status[5:])) if str(path) == '{scratch / name}' else status
+pathlib.Path.lstat = lstat
+"""
+        cache = shutil.copytree(built, scratch / name / "ops", dirs_exist_ok=True)
+        if os.geteuid() == 0:
+            os.chown(scratch / name, owner, -1)
+            as_another = ""
+        result = tiny.load(DS_ROCM_COMPAT_CACHE=cache, TINY_BEFORE=as_another, XDG_CACHE_HOME=built, **settings)
+        return Path(result["file"]).is_relative_to(cache), result["stderr"]
+
+    assert load("daemon") == (True, "")
+    is_used, said = load("project")
+    assert not is_used and "export DS_ROCM_COMPAT_TRUST=daemon" in said and "chmod" not in said
+    assert load("project", DS_ROCM_COMPAT_TRUST="alice, daemon") == (True, "")

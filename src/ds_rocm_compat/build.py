@@ -10,24 +10,40 @@ from types import ModuleType
 from .cache import folders, store
 from .cache.entry import Label
 from .cache.key import key_of
+from .cache.local import local_copy
 from .messages import CompatError, say
 from .recipe.op import Op
 from .stack import Stack, probe, untested
 from .toolchain import Toolchain
 
 
-def cached(op: Op, archs: tuple[str, ...]) -> Path | None:
+def cached(op: Op, archs: tuple[str, ...], among: list[folders.Folder] | None = None) -> Path | None:
     stack = probe()
     try:
         identity: str | None = Toolchain.find(stack.torch_hip, op.on_gpu).identity()
     except CompatError:
         identity = None
-    return store.find(op.name, key_of(stack, op), archs, identity)
+    return store.find(op.name, key_of(stack, op), archs, identity, among)
 
 
 def obtain(op: Op, archs: tuple[str, ...]) -> Path:
     """The op's library for these archs, built now if need be."""
     return cached(op, archs) or _build_once(probe(), op, archs)
+
+
+def fill_cache(op: Op, archs: tuple[str, ...]) -> Path:
+    """As `obtain`, but where the user has named folders, the library ends up in one of them."""
+    from .cache import turns
+
+    if not (named := folders.named()):
+        return obtain(op, archs)
+    if path := cached(op, archs, named):
+        return path
+    elsewhere, folder = cached(op, archs), folders.first_writable(named)
+    if not elsewhere:
+        return _build_once(probe(), op, archs)
+    with turns.stage_folder(folder) as stage:
+        return store.copy_entry(elsewhere, stage, folder)
 
 
 def _build_once(stack: Stack, op: Op, archs: tuple[str, ...]) -> Path:
@@ -77,10 +93,11 @@ def _compile(stack: Stack, op: Op, toolchain: Toolchain, label: Label, folder: P
 
 
 def import_library(name: str, path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, local_copy(path))
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.__file__ = str(path)
     return module
 
 
@@ -88,7 +105,7 @@ def load(op: Op, archs: tuple[str, ...]) -> ModuleType:
     path = obtain(op, archs)
     try:
         return import_library(op.name, path)
-    except ImportError as error:
+    except (ImportError, FileNotFoundError) as error:
         if not path.exists():  # `cache clear` came in between
             return load(op, archs)
         raise CompatError(f"{op.name} is built, but does not load: {error}. Run `ds-rocm-compat doctor`.") from error

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import struct
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -41,14 +42,27 @@ def seal(library: bytes, label: Label) -> bytes:
 
 
 def read_label(path: Path) -> Label | None:
-    """None unless the file is whole, and ours."""
+    """None unless the file can be read, and is whole, and ours."""
     try:
-        content = memoryview(path.read_bytes())
-        body = content[: -_FOOTER.size]
+        return label_in(path.read_bytes())
+    except OSError:
+        return None
+
+
+def label_in(content: bytes) -> Label | None:
+    try:
+        body = memoryview(content)[: -_FOOTER.size]
         length, checksum, magic = _FOOTER.unpack(content[-_FOOTER.size :])
         if magic != _MAGIC or hashlib.sha256(body).digest() != checksum:
             return None
         fields = json.loads(bytes(body[-length:]))
         return Label(**{**fields, "archs": tuple(fields["archs"])})
-    except (OSError, ValueError, struct.error):
+    except (ValueError, struct.error):
         return None
+
+
+def read_unnoticed(path: Path) -> bytes:
+    """Without counting as a use, which only the file's owner may ask for."""
+    flags = os.O_RDONLY | (os.O_NOATIME if path.stat().st_uid == os.geteuid() else 0)
+    with open(os.open(path, flags), "rb") as file:
+        return file.read()

@@ -1,15 +1,15 @@
-"""Which cache folders there are, and which can be trusted: loading a library runs its code."""
+"""Which cache folders there are."""
 
 from __future__ import annotations
 
 import os
-import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..messages import CompatError, say
+from . import trust
 
 VARIABLE = "DS_ROCM_COMPAT_CACHE"
 FORMAT = "v1"
@@ -29,41 +29,25 @@ class Folder:
         """Locks, logs and the stages of running builds."""
         return self.entries / "builds"
 
-    def distrust(self, path: Path) -> str | None:
-        """Why any user could have written `path`, which lies in this folder; None if not."""
-        try:
-            real, root = path.resolve(), self.root.resolve()
-            below = None
-            for part in (real, *real.parents):
-                status = part.stat()
-                inside = part == root or root in part.parents
-                # In a sticky folder such as /tmp, nobody can replace what belongs to another.
-                guarded = status.st_mode & stat.S_ISVTX and not inside and below in (0, os.geteuid())
-                if status.st_mode & stat.S_IWOTH and not guarded:
-                    return f"any user can write to {part} (run `chmod o-w` on it)"
-                if self.is_private and inside and status.st_uid not in (0, os.geteuid()):
-                    return f"{part} belongs to another user"
-                below = status.st_uid
-        except OSError as error:
-            return str(error)
-        return None
+    def why_untrusted(self, path: Path) -> str | None:
+        return trust.why_untrusted(path, self.root, self.is_private)
 
     def prepare(self) -> None:
         """Make it ready for a build, or raise OSError."""
         for folder in (*reversed(self.root.parents), self.root, self.entries, self.builds):
             if not folder.is_dir():
                 folder.mkdir(0o700 if self.is_private else 0o775, exist_ok=True)
-            if folder in (self.root, self.builds) and (reason := self.distrust(folder)):
+            if folder in (self.root, self.builds) and (reason := self.why_untrusted(folder)):
                 say(f"not using the cache {self.root}: {reason}")
                 raise OSError(reason)
         for folder in (self.entries, self.builds):
             tempfile.TemporaryFile(dir=folder).close()
 
 
-def configured() -> list[Folder]:
-    """The folders that the user listed, or else the default."""
+def named() -> list[Folder]:
+    """The folders that the user listed."""
     listed = [item.strip() for item in os.environ.get(VARIABLE, "").split(os.pathsep)]
-    return [Folder(Path(os.path.abspath(os.path.expanduser(item))), False) for item in listed if item] or [_default()]
+    return [Folder(Path(os.path.abspath(os.path.expanduser(item))), False) for item in listed if item]
 
 
 def _default() -> Folder:
@@ -73,22 +57,25 @@ def _default() -> Folder:
     )
 
 
+def in_temporary_folder() -> Folder:
+    return Folder(Path(os.environ.get("TMPDIR") or "/tmp", f"ds-rocm-compat-{os.geteuid()}").absolute(), True)
+
+
 def search_path() -> Iterator[Folder]:
     """Where to look and to build, in order. It ends at the first that can be written."""
-    last_resort = Folder(Path(os.environ.get("TMPDIR") or "/tmp", f"ds-rocm-compat-{os.geteuid()}").absolute(), True)
-    chosen = configured()
+    chosen = named() or [_default()]
     yield from chosen
     if not any(_is_writable(folder) for folder in chosen):
-        yield from (folder for folder in (_default(), last_resort) if folder not in chosen)
+        yield from (folder for folder in (_default(), in_temporary_folder()) if folder not in chosen)
 
 
 def _is_writable(folder: Folder) -> bool:
-    return os.access(folder.builds, os.W_OK) and not folder.distrust(folder.builds)
+    return os.access(folder.builds, os.W_OK) and not folder.why_untrusted(folder.builds)
 
 
-def first_writable() -> Folder:
+def first_writable(among: Iterable[Folder] | None = None) -> Folder:
     failures = []
-    for folder in search_path():
+    for folder in among or search_path():
         try:
             folder.prepare()
             return folder

@@ -96,8 +96,11 @@ def stage_folder(folder: Folder) -> Iterator[Path]:
 
 
 def is_held(lock: Path) -> bool:
-    with _opened(lock) as descriptor:
-        return _try_lock(descriptor) is False
+    try:
+        with _opened(lock) as descriptor:
+            return _try_lock(descriptor) is False
+    except PermissionError:  # another user's, who may hold it
+        return True
 
 
 def sweep(folder: Folder) -> None:

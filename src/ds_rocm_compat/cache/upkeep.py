@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .entry import Label, read_label
+from .entry import Label, label_in, read_unnoticed
 from .folders import Folder
 from .store import DAY, entries_in
 from .turns import is_held, sweep
@@ -19,25 +20,39 @@ _OUR_STEM = re.compile(r"\w+-[0-9a-f]{20}-[0-9a-f]{12}")
 @dataclass(frozen=True)
 class Listed:
     path: Path
-    label: Label | None  # None: damaged
+    label: Label | None  # None: damaged or unreadable
+    is_readable: bool
     size: int
     idle_days: float
+    is_shared: bool  # other users can load it, and they leave no trace
+
+    def is_surely_unused(self, days: int) -> bool:
+        return self.is_readable and (not self.label or (self.idle_days >= days and not self.is_shared))
 
 
 def listing(folder: Folder) -> Iterator[Listed]:
     for path in entries_in(folder):
         if _OUR_STEM.fullmatch(path.stem) and path.is_file():
             status = path.stat()
-            yield Listed(path, read_label(path), status.st_size, (time.time() - status.st_mtime) / DAY)
+            try:
+                label, is_readable = label_in(read_unnoticed(path)), True
+            except OSError:
+                label, is_readable = None, False
+            idle_days = (time.time() - max(status.st_mtime, status.st_atime)) / DAY
+            yield Listed(path, label, is_readable, status.st_size, idle_days, _is_shared(path))
 
 
-def remove(folder: Folder, idle_days: float) -> list[Listed]:
-    """Remove damaged entries, those unused for this long, and what builds have left.
+def _is_shared(path: Path) -> bool:
+    """The group's bits also stand for an access list."""
+    path = path.resolve()
+    return bool(path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH)) and all(
+        folder.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH) for folder in path.parents
+    )
 
-    A job that has loaded an entry keeps its mapping, and a running build is left alone.
-    """
-    removed = [entry for entry in listing(folder) if not entry.label or entry.idle_days >= idle_days]
-    for entry in removed:
+
+def remove(folder: Folder, entries: Iterable[Listed]) -> None:
+    """Remove these, and what builds have left. A running build is left alone."""
+    for entry in entries:
         entry.path.unlink(missing_ok=True)
     sweep(folder)
     for path in sorted(folder.builds.glob("*.*")):
@@ -45,4 +60,3 @@ def remove(folder: Folder, idle_days: float) -> list[Listed]:
             lock = path.with_suffix(".lock")
             if not (folder.entries / f"{path.stem}.so").exists() and not (lock.exists() and is_held(lock)):
                 path.unlink(missing_ok=True)
-    return removed

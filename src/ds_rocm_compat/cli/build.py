@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if reason := next(filter(None, map(obstacle, chosen)), None):
         raise CompatError(reason)
     libraries = {
-        op.name: str(build.obtain(op, (requested or archs.targets()) if op.on_gpu else ()))
+        op.name: str(build.fill_cache(op, (requested or archs.targets()) if op.on_gpu else ()))
         for op in map(describe, chosen)
     }
     return {"ok": True, "libraries": libraries}
