@@ -188,8 +188,20 @@ FIXES = (
     ),
     Fix(
         "injected-layers",
-        "Binds an injected layer's arguments by name, and keeps its KV cache and transformers' the same",
-        "wrong tokens with transformers 4.53 and later, after a one-token prompt, or in beam search",
+        "Replaces blocks only where DeepSpeed's layers equal them, and runs those on the caller's arguments and cache",
+        "wrong results for many settings, with padding, beams or threads, and with transformers 4.53 and later",
+        (INFERENCE,),
+    ),
+    Fix(
+        "inference-engine",
+        "Loads all of a checkpoint, and leaves a model on its GPU with its rotary frequencies and masks",
+        "unset weights, and errors that grow with the length of the text",
+        (INFERENCE,),
+    ),
+    Fix(
+        "hybrid-engine",
+        "Generates with the model's own modules, or by the fused route",
+        "NaN under ZeRO-3, wrong beams, and weights that `initialize` has reshaped",
         (INFERENCE,),
     ),
     Fix(
@@ -214,6 +226,20 @@ FIXES = (
         (Patch("optimizer-lists"),),
     ),
     Fix(
+        "optimizer-layouts",
+        "Pairs a parameter's elements with those of its gradient and state, however each is laid out",
+        "wrong steps after resuming in `channels_last`",
+        ("fused_adam", "fused_lion"),
+        (Patch("optimizer-layouts"),),
+    ),
+    Fix(
+        "lamb-empty-tensor",
+        "Steps over an empty tensor",
+        "`invalid configuration argument`",
+        ("fused_lamb",),
+        (Patch("lamb-empty-tensor"),),
+    ),
+    Fix(
         "quantizer-entry-points",
         "Checks every argument, and serves every dtype and group size",
         "uninitialised codes for large groups or bf16 input; fp32 fake quantization rounds to whole numbers",
@@ -233,6 +259,17 @@ FIXES = (
                 r"\g<0>\n    TORCH_CHECK(val.is_cuda() && val.is_contiguous() && val.element_size() == 2 && "
                 r"val.is_floating_point() && group_size > 0 && group_size % 8 == 0 && val.numel() % group_size == 0, "
                 r'"fp_quantizer needs contiguous fp16 or bf16 values on the GPU, in groups of a multiple of 8");',
+            ),
+            Rewrite(
+                r"(?s)void (?:selective_)?dequantize\(.*?\)\s*\{",
+                r"\g<0>\n    TORCH_CHECK(val_q.is_cuda() && val_q.is_contiguous(), "
+                r'"the codes must be contiguous, on the GPU");',
+                "fp_quantizer/*quantize.cpp",
+            ),
+            Rewrite(
+                r"int num_indexes = indexes.size\(0\);",
+                r"\g<0>\n    TORCH_CHECK(indexes.is_cuda() && indexes.is_contiguous() && indexes.dtype() == at::kInt, "
+                r'"the indexes must be contiguous int32 values on the GPU");',
             ),
             # HIP's tiles cannot shuffle 16-bit types.
             Rewrite(
@@ -312,15 +349,21 @@ FIXES = (
     ),
     Fix(
         "strided-parameters",
-        "Writes the CPU optimizers' results back where they worked on a contiguous copy",
-        "a transposed or channels-last parameter never changes",
-        ("cpu_adam", "cpu_adagrad", "cpu_lion"),
+        "Writes the CPU ops' results back where they worked on a contiguous copy",
+        "a transposed or channels-last tensor never changes",
+        ("cpu_adam", "cpu_adagrad", "cpu_lion", "reflow_cpu_adam", "reflow_cpu_lion", "async_io"),
         (
             Rewrite(
-                r"(?s)auto (params|exp_avg|exp_avg_sq)_c = \1\.contiguous\(\);(?!.*\.is_same\(\1_c\))",
+                r"(?s)auto (params|half_params|exp_avg|exp_avg_sq|dst|dest)_c = (\w+)\.contiguous\(\);"
+                r"(?!.*\.is_same\(\1_c\))",
                 r"\g<0> std::shared_ptr<void> \1_on_return(nullptr, [&](void*) { "
-                r"if (!\1.is_same(\1_c)) \1.detach().copy_(\1_c.detach()); });",
-                "cpu_*.cpp",
+                r"if (!\2.is_same(\1_c)) \2.detach().copy_(\1_c.detach()); });",
+                "*.cpp",
+            ),
+            Rewrite(
+                r"void (io_op_desc_t::fini|cpu_op_desc_t::finish)\(\)\s*\{",
+                r"\g<0> if (_read_op && !_cpu_buffer.is_same(_contiguous_buffer)) "
+                r"_cpu_buffer.copy_(_contiguous_buffer);",
             ),
         ),
     ),

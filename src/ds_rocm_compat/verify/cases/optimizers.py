@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from ..registry import Shapes, check
@@ -81,3 +83,34 @@ def lamb(t: Trial, size: int) -> None:
         t.expect(t.gpu(tensor), expected.float())
     if t.dtype == torch.float16:
         t.expect(t.gpu(copy), stepped)
+
+
+@check("fused_lamb", "lamb", dtypes=("fp32",))
+def lamb_of_nothing(t: Trial) -> None:
+    trust = t.call(*(t.random(0) for _ in range(5)), RATE, BETA1, BETA2, 100.0, 0.01, EPSILON, 2.0, STEP, 1, 1, DECAY)
+    t.expect(trust, torch.ones(1))
+
+
+def _in_mixed_layouts(t: Trial, count: int, settings: tuple[float, ...]) -> None:
+    """Against the same step on contiguous tensors, which the other cases check."""
+    state = [tensors[0].view(2, 3, 4, 5) for tensors in _state(t, (120,))][:count]
+    layouts: Any = (lambda x: x.contiguous(memory_format=torch.channels_last), lambda x: x.mT.contiguous().mT)
+    variants = [[tensor.clone() for tensor in state]]
+    variants += [
+        [layout(x) if kind == odd else x.clone() for kind, x in enumerate(state)]
+        for layout in layouts
+        for odd in range(count)
+    ]
+    t.call(CHUNK, torch.zeros(1, dtype=torch.int32), [list(kind) for kind in zip(*variants)], *settings)
+    for variant in variants[1:]:
+        t.expect(torch.stack(t.gpu(variant)), torch.stack(t.gpu(variants[0])).cpu(), slack=0)
+
+
+@check("fused_adam", "multi_tensor_adam")
+def adam_in_mixed_layouts(t: Trial) -> None:
+    _in_mixed_layouts(t, 4, (RATE, BETA1, BETA2, EPSILON, STEP, 1, 1, DECAY))
+
+
+@check("fused_lion", "multi_tensor_lion")
+def lion_in_mixed_layouts(t: Trial) -> None:
+    _in_mixed_layouts(t, 3, (RATE, BETA1, BETA2, STEP, DECAY))

@@ -196,3 +196,12 @@ def get_scales(t: Trial) -> None:
 def float_group_that_no_kernel_serves(t: Trial, size: int, complaint: str) -> None:
     with t.raises(complaint):
         _float_codes(t, t.random(8, size), 8, 3)
+
+
+@check("fp_quantizer", "selective_dequantize", dtypes=("bf16",), in_every_release=False)
+def tensors_that_the_kernels_would_misread(t: Trial) -> None:
+    codes, chosen = _float_codes(t, t.random(6, 128), 8, 3), torch.tensor([4, 1], dtype=torch.int32)
+    with t.raises("int32"):
+        t.call(t.unwritten(2, 128), codes, chosen.long(), 128, 3, 4)
+    with t.raises("contiguous"):
+        t.call(t.unwritten(2, 128), codes[::2], chosen // 2, 128, 3, 4)
