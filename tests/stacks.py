@@ -102,7 +102,12 @@ def _variables(stack):
     listing = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     variables = dict(item.split("=", 1) for item in os.fsdecode(listing).split("\0") if item)
     # Keeps the user's own op cache out of the tests, but not their models.
-    return {"HF_HOME": str(Path.home() / ".cache/huggingface"), **variables, "XDG_CACHE_HOME": _CACHE_HOME.name}
+    return {
+        "HF_HOME": str(Path.home() / ".cache/huggingface"),
+        **variables,
+        "XDG_CACHE_HOME": _CACHE_HOME.name,
+        "TMPDIR": _CACHE_HOME.name,
+    }
 
 
 def finish(process, status=0):

@@ -1,6 +1,5 @@
 """Many processes, and builds that are cut short."""
 
-import contextlib
 import os
 import signal
 import time
@@ -85,7 +84,7 @@ STAGING = "event == 'open' and 'stage-' in str(details[0]) and str(details[0]).e
 PUBLISHING = "event == 'os.rename' and str(details[1]).endswith('.so')"
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill-9", "ctrl-c"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=["kill-9", "kill", "ctrl-c"])
 @pytest.mark.parametrize("stage", ["staging", "compiling", "publishing"])
 def test_the_next_load_succeeds_after_a_build_is_cut_short(tiny, tmp_path, stage, how):
     marker, gate = tmp_path / "paused", tiny.sources / "gate"
@@ -100,23 +99,16 @@ def test_the_next_load_succeeds_after_a_build_is_cut_short(tiny, tmp_path, stage
         TINY_BEFORE="import signal; signal.signal(2, signal.default_int_handler)" + pausing_at(pause, marker),
         **settings,
     )
-    wait_for(lambda: marker.exists() or len(processes_in(tiny.cache)) >= 2)
+    wait_for(lambda: marker.exists() or len(processes_in(tiny.cache)) >= 3)
     if stage == "publishing":
         wait_for(marker.exists)
     os.killpg(process.pid, how)
     assert finish(process, None).returncode == -how
-    if how == signal.SIGINT:
-        wait_for(lambda: not processes_in(tiny.cache))
-        assert not tiny.stages()
-    orphans = processes_in(tiny.cache)
+    wait_for(lambda: not processes_in(tiny.cache))
+    assert how != signal.SIGINT or not tiny.stages()
     gate.unlink()
     gate.touch()
-    try:
-        result = tiny.load(**settings)
-    finally:
-        for orphan in orphans:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(orphan, signal.SIGKILL)
+    result = tiny.load(**settings)
     assert (result["built"], result["answer"]) == (True, 42)
     assert not tiny.stages()
 
@@ -132,3 +124,13 @@ def test_clear_breaks_neither_a_running_build_nor_a_loaded_op(tiny, tmp_path):
     clear_first = "TinyBuilder('tiny').load(); assert not os.system('ds-rocm-compat cache clear')"
     result = tiny.load(TINY_BEFORE=clear_first)
     assert result["answer"] == 42 and not os.path.exists(result["file"])
+
+
+def test_a_job_does_not_depend_on_the_entry_that_it_loaded(tiny):
+    """Cutting the file short does to a job what removing it on another machine does on NFS."""
+    cut_short = """
+entry = TinyBuilder('tiny').load().__file__
+assert entry not in open('/proc/self/maps').read()
+os.truncate(entry, 0)
+"""
+    assert tiny.load(TINY_BEFORE=cut_short)["answer"] == 42

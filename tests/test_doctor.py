@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from stacks import MAIN_OPS, NEWEST, OLDEST, UNPRIVILEGED, linked_copy, without_rocm
+from stacks import MAIN_OPS, NEWEST, UNPRIVILEGED, linked_copy, without_rocm
 
 
 def examine(stack=NEWEST, before="", status=None, **env):
@@ -50,21 +50,11 @@ def test_a_healthy_machine(tmp_path):
         ({"DS_ROCM_RIG_GPUS": "", "PYTORCH_ROCM_ARCH": "gfx942"}, 0, "gpus", ("warning", "building for gfx942")),
         ({"DS_ROCM_RIG_GPUS": "gfx1036,gfx1100"}, 0, "gpus", ("warning", "export HIP_VISIBLE_DEVICES=1")),
         ({"PYTORCH_ROCM_ARCH": "gfx1100"}, 1, "gpus", ("problem", "unset PYTORCH_ROCM_ARCH")),
-        (
-            {"stack": NEWEST.but(transformers="5.27.1")},
-            0,
-            "transformers",
-            ("warning", "GPT-2 and XTTS work", "pip install transformers=="),
-        ),
-        (
-            {"stack": OLDEST.but(transformers="4.49.0")},
-            0,
-            "transformers",
-            ("warning", "Llama", "pip install transformers=="),
-        ),
+        ({"stack": NEWEST.but(transformers="5.27.1")}, 0, "transformers", ("ok: 5.27.1",)),
+        ({"CXX": 'g++ "-O2'}, None, "c++", ("problem", "CXX is not a valid command line")),
         ({"stack": NEWEST.but(deepspeed="none")}, 1, "deepspeed", ("problem", "pip install deepspeed")),
     ],
-    ids="cpu-torch cuda-torch off other-rocm no-gpu login-node integrated other-arch hf-5 llama no-deepspeed".split(),
+    ids="cpu-torch cuda-torch off other-rocm no-gpu login-node integrated other-arch hf-5 quote no-deepspeed".split(),
 )
 def test_traps(settings, status, check, words):
     line = examine(status=status, **settings)[check]

@@ -27,11 +27,18 @@ SOURCE = {"PYTHONPATH": "../src"}
         (NOT_INSTALLED, "import deepspeed, ds_rocm_compat; ", SOURCE, True),
         (NEWEST, "", {"DS_ROCM_COMPAT": "0"}, False),
         (NEWEST, "import ds_rocm_compat; ", {"DS_ROCM_COMPAT": " Off\r"}, False),
+        (NEWEST, "", {"DS_ROCM_COMPAT": "n"}, False),
+        (NEWEST, "", {"DS_ROCM_COMPAT": "Disabled"}, False),
         (NEWEST, "", {"DS_ROCM_RIG_TORCH_HIP": ""}, False),  # a CPU torch
     ],
 )
 def test_when_the_builder_is_mended(stack, code, env, mended):
     assert f"mended {mended}" in stack.python(code + IS_MENDED, **env).stdout
+
+
+def test_an_unclear_switch_is_pointed_out():
+    result = NEWEST.python(IS_MENDED, DS_ROCM_COMPAT="nope")
+    assert "mended True" in result.stdout and result.stderr.count("is 'nope', which leaves it on") == 1
 
 
 def test_an_import_after_deepspeeds_builds_with_our_fixes():

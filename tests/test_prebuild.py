@@ -66,6 +66,8 @@ def test_what_a_login_node_built_verifies_with_no_compiler(login_node_wheel, pri
     assert_loaded_from(private, package, MAIN_OPS, **machine)
     assert private.cli_json("verify", **machine)["failures"] == []
     assert_generates_on_the_fused_route(private, **machine)
+    refused = private.script("load", "transformer_inference", DS_ROCM_COMPAT=0)["transformer_inference"]
+    assert "gives wrong results without it" in refused["error"]
     report = private.run("ds_report", **machine).stdout
     assert re.search(r"transformer_inference .*YES.*OKAY", report) and re.search(r"fused_adam .*NO.*NO", report)
     elsewhere = private.script("load", MAIN_OPS[0], DS_ROCM_RIG_GPUS="gfx1100", **machine)

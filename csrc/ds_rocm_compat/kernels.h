@@ -23,6 +23,7 @@ template <typename T>
 struct SplitHeads {
     T *query, *keys, *values;
     const T* qkv;
+    const int64_t* positions;  // [batch, tokens]; without them, the tokens count on from `past`
     int batch, tokens, heads, kv_heads, head_size, past, capacity, rotary_size;
     bool rotate_half;
     float rope_theta;

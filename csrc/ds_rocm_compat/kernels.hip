@@ -84,7 +84,7 @@ __global__ __launch_bounds__(kMaxThreads) void split_heads(const SplitHeads<T> s
         const int half = s.rotary_size / 2;
         const int pair = s.rotate_half ? i % half : i / 2;
         const int partner = s.rotate_half ? (i + half) % s.rotary_size : i ^ 1;
-        const float angle = 1 / powf(s.rope_theta, float(pair) / half) * (s.past + token);
+        const float angle = 1 / powf(s.rope_theta, float(pair) / half) * (s.positions ? s.positions[blockIdx.x] : s.past + token);
         const float cosine = cosf(angle), sine = partner > i ? -sinf(angle) : sinf(angle);
         new_query = narrow<T>(widen(query[i]) * cosine + widen(query[partner]) * sine);
         new_key = narrow<T>(widen(key[i]) * cosine + widen(key[partner]) * sine);

@@ -19,7 +19,6 @@ from .adapter.support import obstacle
 from .cache import folders, store
 from .messages import CompatError
 from .ops import DEFAULT_OPS
-from .pairing import injection_fault, llama_fault
 from .recipe.commands import python_headers, require_math_headers
 from .recipe.plan import make_plan
 from .stack import numbers, probe, require_supported_deepspeed, untested
@@ -81,10 +80,8 @@ def _transformers() -> Verdict:
     try:
         version = importlib.metadata.version("transformers")
     except importlib.metadata.PackageNotFoundError:
-        return "ok", "not installed; only kernel injection needs it"
-    deepspeed = getattr(sys.modules.get("deepspeed"), "__version__", "")
-    fault = injection_fault("models other than GPT-2", True, version) or llama_fault(deepspeed, version)
-    return ("warning", f"GPT-2 and XTTS work. {fault}") if fault else ("ok", version)
+        return "ok", "not installed; only `init_inference` and `bench` need it"
+    return "ok", version
 
 
 def _rocm() -> Verdict:

@@ -17,7 +17,11 @@ MENDS = {
     "op_builder.builder": "adapter.builders",
     "deepspeed.ops.op_builder.builder": "adapter.builders",
     "deepspeed.inference.engine": "models.engine",
-    "deepspeed.module_inject.replace_module": "adapter.injection",
+    "deepspeed.runtime.hybrid_engine": "models.hybrid",
+    "deepspeed.module_inject.replace_module": "models.injection",
+    "deepspeed.ops.transformer.inference.op_binding.base": "models.pickling",
+    "deepspeed.ops.op_builder.cpu.no_impl": "adapter.no_gpu",
+    "op_builder.cpu.no_impl": "adapter.no_gpu",
     "deepspeed.ops.transformer.inference.op_binding.residual_add": "adapter.residual_add",
     "deepspeed.elasticity.utils": "adapter.elastic",
     "deepspeed.env_report": "adapter.env_report",
@@ -25,8 +29,16 @@ MENDS = {
 }
 
 
+ON = ("", "1", "true", "t", "yes", "y", "on", "enable", "enabled")
+OFF = ("0", "false", "f", "no", "n", "off", "disable", "disabled", "none")
+
+
+def setting(variable: str) -> str:
+    return os.environ.get(variable, "").strip().strip("'\"").lower()
+
+
 def is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("0", "false", "no", "off")
+    return setting(variable) not in OFF
 
 
 def is_enabled() -> bool:

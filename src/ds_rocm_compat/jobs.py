@@ -10,24 +10,28 @@ import signal
 import subprocess
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import IO
 
 from .capacity import job_count
 from .messages import CompatError, say
 from .recipe.commands import Command
 
 _ERROR = re.compile(r"(?im)^.*(\berror\b:|undefined reference|multiple definition|cannot find|no space left).*$")
+# Runs a command, and ends its whole group when our end of a pipe closes. That happens however this process dies.
+_UNTIL_EOF = 'exec 3<&0 </dev/null; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
 def run_all(commands: list[Command], folder: Path, log_path: Path) -> None:
     """Start them in order. The first failure, or Ctrl-C, ends the rest."""
     waiting, finished, limit = list(commands), 0, job_count()
     running: dict[Future[tuple[bytes, bytes]], tuple[Command, subprocess.Popen[bytes]]] = {}
-    with ThreadPoolExecutor(limit) as readers:
+    reading, writing = os.pipe()
+    with open(reading, "rb") as lifeline, open(writing, "wb"), ThreadPoolExecutor(limit) as readers:
         try:
             while waiting or running:
                 while waiting and len(running) < limit:
                     command = waiting.pop(0)
-                    process = _start(command, folder)
+                    process = _start(command, folder, lifeline)
                     running[readers.submit(process.communicate)] = command, process
                 for output in wait(running, return_when=FIRST_COMPLETED).done:
                     command, process = running.pop(output)
@@ -41,12 +45,12 @@ def run_all(commands: list[Command], folder: Path, log_path: Path) -> None:
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-def _start(command: Command, folder: Path) -> subprocess.Popen[bytes]:
+def _start(command: Command, folder: Path, lifeline: IO[bytes]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        command.arguments,
+        ["/bin/sh", "-c", _UNTIL_EOF, "sh", *command.arguments],
         cwd=folder,
         env={**os.environ, "TMPDIR": ".", "LC_ALL": "C"},
-        stdin=subprocess.DEVNULL,
+        stdin=lifeline,
         stdout=subprocess.PIPE,  # a file could not take the news that the disk is full
         stderr=subprocess.STDOUT,
         start_new_session=True,  # so that the compilers behind hipcc can be ended with it

@@ -65,10 +65,17 @@ def find_rocm(torch_hip: str) -> Rocm:
     raise CompatError(f"There is no hipcc: torch's wheel holds ROCm's libraries, but no compiler. {INSTALL_ADVICE}")
 
 
+def words_of(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise CompatError(f"{variable} is not a valid command line ({error}). Correct it, or unset it.") from None
+
+
 def find_cxx() -> list[str]:
     """The command that links every op, and compiles the CPU ones."""
     value = os.environ.get("CXX", "").strip() or "c++"
-    program, *arguments = [value] if shutil.which(value) else shlex.split(value)
+    program, *arguments = [value] if shutil.which(value) else words_of("CXX") or [value]
     if not (found := shutil.which(program)):
         raise CompatError(f"There is no C++ compiler {program!r}. Run `sudo apt install g++`, or set CXX.")
     return [os.path.abspath(found), *arguments]

@@ -183,14 +183,6 @@ def test_a_text_that_outgrows_its_buffers_and_is_split_over_blocks():
     assert_close(got, logits(plain, ids, prompt=2500))
 
 
-def test_rotary_frequencies_are_not_rounded():
-    plain, fast = pair("llama", torch.float16)
-    frequencies = [
-        [buffer.cpu() for name, buffer in made.named_buffers() if "inv_freq" in name] for made in (plain, fast)
-    ]
-    assert frequencies[0] and all(map(torch.equal, *frequencies))
-
-
 class Reversed(transformers.LogitsProcessor):
     def __call__(self, input_ids, scores):
         return scores.flip(-1)

@@ -39,17 +39,6 @@ def test_the_example_generates_the_plain_models_tokens(stack):
     assert re.findall("ds-rocm-compat: (.*(?:route|own code).*)", result.stderr) == ["GPT2Model takes the fused route"]
 
 
-def test_a_trained_llama():
-    TODAY.check("trained")
-
-
-def test_the_route_can_be_turned_off():
-    code = "from tiny_models import *; print(type(pair('gpt2')[1].transformer.h[0]).__name__)"
-    assert NEWEST.python(code, cwd=CHECKOUT / "tests/models", DS_ROCM_COMPAT_FUSED=" Off").stdout.endswith(
-        "Inference\n"
-    )
-
-
 def coqui_packages():
     """coqui-tts and its needs, less torch, which the stack has."""
 

@@ -1,80 +1,92 @@
-"""Whole models on DeepSpeed's layers."""
+"""Models off the fused route, and training. The check_*.py files run inside each stack."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from stacks import CORNERS, NEWEST, OLDEST, TODAY, last_json
+from stacks import CLUSTER, NEWEST, OLDEST, TESTS, TODAY, finish, last_json
 
-TOLERANCE = {"float32": 2e-5, "float16": 8 * 2**-10, "bfloat16": 8 * 2**-7}  # of the largest logit
-USES = (
-    "padded",
-    "one_token_prompt_and_larger_batch",
-    "past_the_allocated_length",
-    "beams",
-    "interleaved_texts",
-    "hidden_states",
-)
+FULL = pytest.mark.full
+# With the families that DeepSpeed's own code cannot read there.
+RELEASES = [(OLDEST, ""), (NEWEST, "bloom gpt_neox"), (TODAY, "bloom gpt_neox")]
 
 
-def assert_right(results):
-    for scenario, result in results.items():
-        assert result.get("launches", 0) >= 10, (scenario, result)
-        assert result["error"] <= TOLERANCE[scenario.partition(":")[2] or "float32"], scenario
+@pytest.mark.parametrize(("stack", "unreadable"), RELEASES, ids=str)
+def test_every_family_and_setting_takes_its_route(stack, unreadable):
+    stack.check("routes", UNREADABLE=unreadable)
 
 
-@pytest.mark.parametrize("stack", CORNERS, ids=str)
-def test_distilgpt2_logits_of_a_padded_batch(stack):
-    assert_right(stack.script("injected", *(f"distilgpt2:{dtype}" for dtype in TOLERANCE)))
+@FULL
+@pytest.mark.parametrize(("stack", "unreadable"), RELEASES, ids=str)
+def test_many_more_draws(stack, unreadable):
+    stack.check("routes", "-k", "drawn", UNREADABLE=unreadable, DRAWS=400)
 
 
-OTHER_RELEASES = [
-    pytest.param(NEWEST.but(transformers=version), marks=pytest.mark.full)
-    for version in ("4.53.0", "4.55.4", "5.0.0", "5.3.0")
-]
-
-
-@pytest.mark.parametrize("stack", [*CORNERS, OLDEST.but(transformers="4.57.1"), TODAY, *OTHER_RELEASES], ids=str)
-def test_gpt2_however_it_is_used(stack):
-    assert_right(stack.script("injected", *USES))
-
-
-def test_a_text_longer_than_the_default_cache():
-    assert_right(TODAY.script("injected", "past_1024_tokens"))
+@pytest.mark.parametrize("stack", [OLDEST, NEWEST, TODAY], ids=str)
+def test_what_apps_do(stack):
+    stack.check("layers", DS_ROCM_RIG_GPUS=f"{stack.gpu},{stack.gpu}")
 
 
 @pytest.mark.parametrize(
-    ("stack", "mend", "scenario"),
-    [(OLDEST.but(transformers="4.57.1"), "injection", "padded"), (NEWEST, "residual_add", "llama:float16")],
-    ids=["injected-layers", "llama-residual"],
+    "stack", [TODAY, *(pytest.param(stack, marks=FULL) for stack in (OLDEST, CLUSTER, NEWEST))], ids=str
 )
-def test_models_go_wrong_without_a_mend(stack, mend, scenario):
+def test_training_and_the_hybrid_engine(stack):
+    stack.check("training")
+
+
+@pytest.mark.parametrize(("stack", "unreadable"), RELEASES, ids=str)
+def test_tensor_parallelism(stack, unreadable, tmp_path):
+    gpus = {"DS_ROCM_RIG_GPUS": f"{stack.gpu},{stack.gpu}", "cwd": TESTS / "models"}
+    ranks = [stack.start("python", "two_ranks.py", tmp_path, rank, **gpus) for rank in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        reports = [last_json(result) for result in pool.map(finish, ranks)]
+    for name, result in (item for report in reports for item in report.items()):
+        is_whole = name in ("grouped keys", *unreadable.split())
+        assert result["route"] == ("untouched" if is_whole or "no kernels" in name else "layers"), name
+        assert result["error"] < 1e-4 and (result["share"] == 1) == is_whole, (name, result)
+
+
+def test_trained_models():
+    TODAY.check("trained")
+
+
+def run_in_models(stack, code, **settings):
+    return stack.python(
+        f"from tiny_models import *\ntorch.set_grad_enabled(False)\n{code}", cwd=TESTS / "models", **settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("fix", "family", "settings"),
+    [("models.injection", "gpt_neox", {"use_parallel_residual": False, "intermediate_size": 256})],
+)
+def test_models_go_wrong_without_the_fix(fix, family, settings):
     code = f"""
-        import runpy, ds_rocm_compat.hook as hook
-        hook.MENDS = {{watched: ours for watched, ours in hook.MENDS.items() if ours != "adapter.{mend}"}}
-        runpy.run_path("scripts/injected.py")
-    """
-    assert last_json(stack.python(code, scenario))[scenario]["error"] > 0.1
+import ds_rocm_compat.hook as hook
+hook.MENDS = {{watched: ours for watched, ours in hook.MENDS.items() if ours != "{fix}"}}
+from tiny_models import *
+plain, fast = pair("{family}", **{settings})
+ids = tokens(1, 6)
+print(error(fast(ids.cuda())[0], plain(ids)[0]))
+"""
+    assert float(OLDEST.python(code, cwd=TESTS / "models").stdout.split()[-1]) > 0.05
 
 
-@pytest.mark.parametrize("stack", CORNERS, ids=str)
-def test_llama_and_bert(stack):
-    assert_right(stack.script("injected", *(f"llama:{dtype}" for dtype in TOLERANCE), "bert"))
+def test_llama_fails_its_trial_without_the_residual_fix():
+    code = """
+import ds_rocm_compat.hook as hook
+hook.MENDS = {watched: ours for watched, ours in hook.MENDS.items() if ours != "adapter.residual_add"}
+from tiny_models import *
+pair("llama", num_key_value_heads=4)
+"""
+    assert "layers differ from its own" in NEWEST.python(code, cwd=TESTS / "models", DS_ROCM_COMPAT_FUSED=0).stderr
 
 
-@pytest.mark.parametrize(
-    ("stack", "complaints"),
-    [
-        (
-            TODAY,
-            {
-                "llama:float32": "transformers==4.40.2",
-                "other_activation": "activation_function",
-                "static_cache": "DynamicCache",
-            },
-        ),
-        (OLDEST.but(transformers="4.49.0"), {"llama:float32": "transformers==4.40.2"}),
-        (OLDEST, {"scaled_rope": "rope_scaling"}),
-    ],
-    ids=["today", "old-deepspeed", "rope"],
-)
-def test_what_cannot_work_raises_and_names_the_way_out(stack, complaints):
-    for scenario, result in stack.script("injected", *complaints).items():
-        assert complaints[scenario] in result["raised"]
+def test_with_no_gpu_the_cause_is_named():
+    code = """
+ids = tokens(1, 4)
+assert torch.equal(*(generate(made, ids) for made in pair("gpt2")))
+deepspeed.ops.lion.FusedLion([torch.nn.Parameter(torch.ones(2))])
+"""
+    said = run_in_models(NEWEST.but(gpu="none"), code, status=1).stderr
+    assert "is left as it is, because torch sees no GPU" in said
+    assert "This op needs a GPU, and torch sees none" in said.splitlines()[-1]

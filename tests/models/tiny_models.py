@@ -8,6 +8,7 @@ import torch
 import transformers
 from packaging.version import Version
 
+from ds_rocm_compat.models.fused import FusedForward
 from ds_rocm_compat.models.step import Step
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 12 * 2**-10, torch.bfloat16: 12 * 2**-7}  # of the largest value
@@ -31,7 +32,9 @@ def model(family, auto=transformers.AutoModelForCausalLM, **settings):
     """No bias is 0 and no gain is 1, and every dtype holds the weights exactly."""
     if family in FIRST_RELEASE and family != "gpt2":
         settings = {"intermediate_size": 136, "num_key_value_heads": 2, **settings}
-    made = auto.from_config(transformers.AutoConfig.for_model(family, **{**SIZES, **SPECIAL_TOKENS, **settings}))
+    names = transformers.CONFIG_MAPPING[family].attribute_map
+    sizes = {names.get(name, name): size for name, size in SIZES.items()}
+    made = auto.from_config(transformers.AutoConfig.for_model(family, **{**sizes, **SPECIAL_TOKENS, **settings}))
     for name, weight in made.named_parameters():
         is_gain = weight.dim() == 1 and name.endswith("weight")
         weight.data = ((torch.randn_like(weight) * 0.12 + is_gain) * 128).round() / 128
@@ -39,7 +42,9 @@ def model(family, auto=transformers.AutoModelForCausalLM, **settings):
 
 
 def engine_of(plain, dtype=torch.float32, **options):
-    return deepspeed.init_inference(copy.deepcopy(plain), dtype=dtype, replace_with_kernel_inject=True, **options)
+    return deepspeed.init_inference(
+        copy.deepcopy(plain), dtype=dtype, **{"replace_with_kernel_inject": True, **options}
+    )
 
 
 def pair(family, dtype=torch.float32, **settings):
@@ -100,3 +105,13 @@ def fused_steps(at_least=0, exactly=None):
         Step.run = run
     assert len(served) >= at_least and exactly in (None, len(served)), f"{len(served)} steps ran on the kernels"
     assert torch.rig_gpu.launch_count() - before >= 5 * len(served)
+
+
+def route_of(made):
+    if any(type(module).__name__.startswith("DeepSpeed") for module in made.modules()):
+        return "layers"
+    return (
+        "fused"
+        if any(isinstance(vars(module).get("forward"), FusedForward) for module in made.modules())
+        else "untouched"
+    )

@@ -90,21 +90,23 @@ std::vector<Tensor> softmax_context(ScalarType dtype, Tensor& qkv, Tensor& mask,
     call.require(rotary_size % 2 == 0 && rotary_size <= head_size, "rotary_dim must be even and at most the head size, ", head_size);
     call.require(!rotary_size || rotate_half != rotate_every_two, "rotate_half and rotate_every_two exclude each other");
 
-    LayerCache cache = layer_caches[layer];  // a copy: a call that fails changes nothing
-    if (!std::exchange(layer_caches[layer].resumed, false) && tokens > 1) cache = {};
+    LayerCache cache = loan ? loan->cache : tokens > 1 ? LayerCache{} : layer_caches[layer];  // a call that fails changes nothing
+    Tensor positions;
+    if (loan && loan->positions && rotary_size)
+        positions = call.check(loan->positions->to(at::kLong), "position_ids", at::kLong).expand({batch, tokens}).contiguous();
     cache.reserve(call, batch, heads, head_size, tokens);
     const int past = cache.length;
     const Tensor input = call.input(), query = at::empty({batch, heads, tokens, head_size}, call.options());
     call.dispatch([&](auto type) {
         using T = decltype(type);
         T* keys = pointer<T>(cache.store);
-        launch(SplitHeads<T>{pointer<T>(query), keys, keys + cache.store.stride(0), pointer<T>(input), batch, tokens, heads, kv_heads,
+        launch(SplitHeads<T>{pointer<T>(query), keys, keys + cache.store.stride(0), pointer<T>(input), pointer<int64_t>(positions), batch, tokens, heads, kv_heads,
                              head_size, past, int(cache.store.size(3)), rotary_size, rotate_half, rope_theta}, stream());
     });
     cache = {cache.store, past + tokens};
     const Tensor keys = cache.keys(), values = cache.values();
-    const Tensor context = attend(call, query, keys, values, norm_factor * norm_factor, {mask, alibi, triangular, past, local, window});
-    layer_caches[layer] = cache;
+    const Tensor context = attend(call, query, keys, values, norm_factor * norm_factor, {mask, alibi, loan ? loan->causal : triangular, past, local, window});
+    if (!loan) layer_caches[layer] = cache;
     return {context.transpose(1, 2).reshape({batch, tokens, heads * head_size}).contiguous(), keys, values};
 }
 
@@ -139,13 +141,14 @@ inline std::vector<Tensor> softmax_context_int8(ScalarType dtype, Tensor& query,
             keys, values};
 }
 
-// In place. The query has the shape [batch, tokens, width], but the memory of both is ordered by head.
+// In place. The memory of both is [batch, heads, tokens, head size]. The query has that shape, or [batch, tokens, width].
 inline std::vector<Tensor> apply_rotary_pos_emb(Tensor& query, Tensor& key, unsigned rotary_size, unsigned offset, unsigned heads,
                                                 bool rotate_half, float rope_theta)
 {
     const Call call("apply_rotary_pos_emb", query);
-    call.require(query.dim() == 3 && query.numel() && heads > 0 && call.width() % heads == 0, "shape ", query.sizes(), " does not split into ", heads, " heads");
-    const int64_t planes = query.size(0) * heads, tokens = query.size(1), size = call.width() / heads, half = rotary_size / 2;
+    const bool by_head = query.dim() == 4;
+    call.require(query.numel() && (by_head || (query.dim() == 3 && heads > 0 && call.width() % heads == 0)), "shape ", query.sizes(), " does not split into ", heads, " heads");
+    const int64_t tokens = query.size(-2), size = by_head ? call.width() : call.width() / heads, planes = query.numel() / (tokens * size), half = rotary_size / 2;
     call.require(rotary_size % 2 == 0 && rotary_size <= size, "rotary_dim must be even and at most the head size, ", size);
     call.require(key.numel() >= query.numel() && key.numel() % (planes * size) == 0, "a key of shape ", key.sizes(), " does not fit a query of shape ", query.sizes());
     const auto floats = call.options().dtype(at::kFloat);

@@ -5,6 +5,22 @@
 #include "attention.h"
 #include "padding.h"
 
+namespace ds_rocm_compat::inference {
+
+// A prebuilt op outlives this package's install, but some of its fixes are in Python.
+inline void begin_module(pybind11::module_& module)
+{
+    const pybind11::dict loaded = pybind11::module_::import("sys").attr("modules");
+    if (!loaded.contains("ds_rocm_compat.hook") || !loaded["ds_rocm_compat.hook"].attr("is_active")().cast<bool>())
+        throw std::runtime_error(
+            "This transformer_inference was built by ds-rocm-compat, and gives wrong results without it. "
+            "Install ds-rocm-compat here and unset DS_ROCM_COMPAT, or install DeepSpeed again without prebuilt ops.");
+    module.def("__lend_kv_cache__", &lend_kv_cache);
+    module.def("__end_loan__", &end_loan);
+}
+
+}  // namespace ds_rocm_compat::inference
+
 #define DS_ROCM_COMPAT_PLAIN(name) ds_rocm_compat::inference::name
 #define DS_ROCM_COMPAT_TYPED(name) ds_rocm_compat::Typed<&ds_rocm_compat::inference::name>::call
 

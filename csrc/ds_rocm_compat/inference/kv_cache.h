@@ -12,7 +12,6 @@ namespace ds_rocm_compat::inference {
 struct LayerCache {
     Tensor store;  // [keys and values, batch, heads, capacity, head size]
     int64_t length = 0;
-    bool resumed = false;  // the next call goes on from here, however many tokens it brings
     bool released = false;
 
     Tensor keys() const { return store.select(0, 0).narrow(2, 0, length); }
@@ -48,24 +47,33 @@ inline void release_workspace()
 inline bool retake_workspace() { return true; }
 inline void allocate_workspace(ScalarType, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, bool, unsigned, unsigned, unsigned) {}
 
-// Makes the layer's next call follow these keys and values, or start afresh if there are none.
-inline void resume_kv_cache(unsigned layer, const std::optional<Tensor>& keys, const std::optional<Tensor>& values)
+// What an injected layer hands this thread's next softmax_context, whose arguments have no place for it.
+// So a model's keys and values are its caller's, and `layer_caches` serves only those who call the op themselves.
+struct Loan {
+    LayerCache cache;
+    std::optional<Tensor> positions;
+    bool causal;
+};
+inline thread_local std::optional<Loan> loan;
+
+// `may_append`: these are views that softmax_context returned, and nobody else will write after their end.
+inline void lend_kv_cache(const std::optional<Tensor>& keys, const std::optional<Tensor>& values, bool may_append,
+                          const std::optional<Tensor>& positions, bool causal)
 {
-    LayerCache& cache = layer_caches[layer];
-    const auto same = [](const Tensor& a, const Tensor& b) { return a.data_ptr() == b.data_ptr() && a.sizes() == b.sizes() && a.strides() == b.strides(); };
-    if (!keys || !values) {
-        cache = {};
-    } else if (!cache.length || !same(*keys, cache.keys()) || !same(*values, cache.values())) {
+    LayerCache cache;
+    if (keys && values) {
         const Call call("past_key_values", *keys);
         call.require(keys->dim() == 4 && keys->sizes() == values->sizes(), "keys and values must be [batch, heads, tokens, head size]");
-        cache = {};
-        cache.reserve(call, keys->size(0), keys->size(1), keys->size(3), keys->size(2));
+        const int64_t batch = keys->size(0), heads = keys->size(1), size = keys->size(3), plane = keys->stride(1);
+        if (may_append) cache.store = keys->as_strided({2, batch, heads, plane / size, size}, {batch * heads * plane, heads * plane, plane, size, 1});
+        else cache.reserve(call, batch, heads, size, keys->size(2));
         cache.length = keys->size(2);
-        cache.keys().copy_(*keys);
-        cache.values().copy_(*values);
+        if (!may_append) cache.keys().copy_(*keys), cache.values().copy_(*values);
     }
-    cache.resumed = true;
+    loan = Loan{cache, positions, causal};
 }
+
+inline void end_loan() { loan.reset(); }
 
 inline std::vector<Tensor> repeat_kv_cache(ScalarType dtype, unsigned batch, unsigned repeats)
 {

@@ -65,8 +65,9 @@ inline std::vector<Tensor> rms_qkv_gemm(ScalarType dtype, Tensor& input, Tensor&
 
 inline Tensor feed_forward(const Call& call, const Tensor& input, const Weight& up, const Tensor& bias, int activation, const Weight& down)
 {
-    call.require(activation >= kGelu && activation <= kGatedSilu, "unknown activation ", activation);
+    call.require(activation >= kGelu && activation <= kExactGelu, "unknown activation ", activation);
     const Tensor inner = project(call, call.check(input, "input"), up);
+    if (activation == kExactGelu) return project(call, at::gelu(bias_activation("mlp", input.scalar_type(), inner, bias, kIdentity)), down);
     return project(call,
                    activation >= kGatedGelu ? gated_activation(inner, bias, activation)
                                             : bias_activation("mlp", input.scalar_type(), inner, bias, Activation(activation)),

@@ -7,7 +7,8 @@
 namespace ds_rocm_compat::inference {
 
 // DeepSpeed's ActivationFuncType.
-enum Activation { kIdentity = 0, kGelu = 1, kRelu = 2, kGatedGelu = 3, kGatedSilu = 4 };
+// The last is ours: DeepSpeed's own GELU is the tanh approximation.
+enum Activation { kIdentity = 0, kGelu = 1, kRelu = 2, kGatedGelu = 3, kGatedSilu = 4, kExactGelu = 5 };
 
 inline Tensor wide(const Tensor& tensor) { return tensor.to(at::kFloat); }
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .. import build
-from ..messages import CompatError
+from .. import build, hook
+from ..messages import CompatError, say
 from ..stack import numbers, probe
 from ..toolchain import Toolchain, find_rocm
 from . import loading, prebuild
@@ -21,6 +21,7 @@ def mend(module: ModuleType) -> None:
     # ColossalAI and others have a top-level `op_builder` of their own.
     if not (base and gpu_base and hasattr(base, "deepspeed_src_path")):
         return
+    _point_out_unclear_switches()
     if prebuild.in_setup():
         prebuild.keep_gpu_builders()
     # Up to 0.18, a machine with no ROCm folder counts as CUDA, whatever torch says.
@@ -34,6 +35,13 @@ def mend(module: ModuleType) -> None:
         _route(cls, "hipify_extension", lambda builder: None, is_deepspeeds)  # it would write into the source tree
     _route_compatibility(base)
     base.__init_subclass__ = classmethod(_route_compatibility)
+
+
+@functools.cache
+def _point_out_unclear_switches() -> None:
+    for variable in ("DS_ROCM_COMPAT", "DS_ROCM_COMPAT_FUSED"):
+        if hook.setting(variable) not in (*hook.ON, *hook.OFF):
+            say(f"{variable} is {hook.setting(variable)[:40]!r}, which leaves it on. Set it to 0 to turn it off")
 
 
 def _route(cls: type, name: str, ours: Callable[..., Any], applies: Callable[[Any], bool] = is_built_by_us) -> None:

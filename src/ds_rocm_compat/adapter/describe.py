@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import os
 import posixpath
 import re
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from ..ops import FUSED
 from ..recipe.op import Op, read_with_headers
 from ..recipe.own import fused_op
 from ..stack import require_supported_deepspeed
+from ..toolchain import words_of
 
 PACKAGES = ("op_builder", "deepspeed.ops.op_builder")
 CPU_OPS = re.compile(r"(reflow_)?cpu_\w+|async_io|pin_memory|utils")
@@ -74,8 +73,8 @@ def describe(builder: Any) -> Op:
     host_flags = flags(builder.cxx_args())
     link_flags = tuple(flag for flag in builder.extra_ldflags() if flag not in ("", "-lcurand"))
     if builder.name == "async_io":  # DeepSpeed tells users to point these at a libaio of their own
-        host_flags += environment_flags("CFLAGS")
-        link_flags += (*environment_flags("LDFLAGS"), "-laio")
+        host_flags += tuple(words_of("CFLAGS"))
+        link_flags += (*words_of("LDFLAGS"), "-laio")
     return Op(
         name=builder.name,
         import_name=builder.absolute_name(),
@@ -88,10 +87,6 @@ def describe(builder: Any) -> Op:
         link_flags=link_flags + (("-fopenmp",) if "-fopenmp" in host_flags else ()),
         files=read_with_headers(sources, include_dirs, locate),
     )
-
-
-def environment_flags(variable: str) -> tuple[str, ...]:
-    return tuple(shlex.split(os.environ.get(variable, "")))
 
 
 def _as_in_repository(path: str) -> str:

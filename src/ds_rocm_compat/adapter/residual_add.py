@@ -19,7 +19,7 @@ def mend(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def forward(op: Any, hidden_state: Any, residual: Any, *args: Any, **kwargs: Any) -> Any:
-        has_kernels = hasattr(op.inference_module, "__resume_kv_cache__")
+        has_kernels = hasattr(op.inference_module, "__lend_kv_cache__")
         if has_kernels and op.config.norm_type.name == "RMSNorm":
             return op.vector_add(residual, hidden_state, 1.0 / op.config.mp_size)
         return original(op, hidden_state, residual, *args, **kwargs)

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from ..messages import CompatError
-from ..toolchain import find_cxx
-from .describe import DEEP_COMPILE, environment_flags
+from ..toolchain import find_cxx, words_of
+from .describe import DEEP_COMPILE
 
 UNSUPPORTED = {
     "custom_collective": "it signals between GPUs in ways that we cannot verify on AMD's",
@@ -39,6 +39,6 @@ def _lacks_libaio() -> bool:
     except CompatError:
         return False  # the missing compiler is the thing to report
     program = b"#include <libaio.h>\nint main() { return io_submit(0, 0, 0); }"
-    flags = (*environment_flags("CFLAGS"), *environment_flags("LDFLAGS"))
+    flags = (*words_of("CFLAGS"), *words_of("LDFLAGS"))
     command = [*cxx, "-x", "c++", "-", "-x", "none", *flags, "-laio", "-o", "/dev/null"]
     return subprocess.run(command, input=program, capture_output=True).returncode != 0

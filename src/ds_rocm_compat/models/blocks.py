@@ -68,7 +68,7 @@ def has_fixed_frequencies(family: Family, body: Any) -> bool:
 
 
 def _is_unchanged(module: Any, names: Sequence[str]) -> bool:
-    return _is_one_of(module, names) and _runs_its_own_code(module)
+    return _is_one_of(module, names) and runs_its_own_code(module)
 
 
 def _is_one_of(module: Any, names: Collection[str]) -> bool:
@@ -112,11 +112,11 @@ def _require_known_modules(family: Family, block: nn.Module) -> None:
         names = roles.get(path, [kind.__name__ if is_rotary else "Dropout"])
         where = f"{path or 'a block'} ({kind.__module__}.{kind.__name__})"
         require(_is_one_of(module, names), f"{where} is not a module that the kernels know")
-        require(_runs_its_own_code(module), f"{where} has a hook, or another forward")
+        require(runs_its_own_code(module), f"{where} has a hook, or another forward")
         require(not module.training, "it is in training mode; call `.eval()`")
 
 
-def _runs_its_own_code(module: nn.Module) -> bool:
+def runs_its_own_code(module: nn.Module) -> bool:
     # Asking for hidden states leaves transformers' hooks behind, or the module's own method as an attribute.
     own = type(module).forward
     hooks = [hook for hook in module._forward_hooks.values() if not _is_recording_hook(hook)]

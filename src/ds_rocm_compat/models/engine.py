@@ -1,18 +1,23 @@
-"""Chooses a model's route, before DeepSpeed's InferenceEngine changes anything."""
+"""Chooses a model's route before DeepSpeed's InferenceEngine changes anything, and keeps the engine from harming it."""
 
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from . import fused
+from ..messages import CompatError
+from . import checkpoint, fused, injection
 from .bound import is_enabled
-from .stack import TYPES
+from .families import family_of
+from .layer_families import layer_family_of
+from .stack import TYPES, Unsupported
+from .twins import compute_meta_buffers
 
 
 def mend(module: ModuleType) -> None:
@@ -21,35 +26,48 @@ def mend(module: ModuleType) -> None:
 
     @functools.wraps(initialise)
     def __init__(engine: Any, model: Any, config: Any) -> None:
-        if not _suits_the_fused_route(model, config):
+        if config.dtype not in (None, *TYPES):
+            raise CompatError(
+                f"DeepSpeed's inference does not work in {config.dtype}. Use float16, bfloat16 or float32."
+            )
+        if not isinstance(model, torch.nn.Module):  # a pipeline of diffusers
             initialise(engine, model, config)
             return
-        config.replace_with_kernel_inject = False  # the engine still converts the model, and moves it
-        try:
+        is_fused = _suits_the_fused_route(model, config)
+        with ExitStack() as during:
+            during.enter_context(_on_its_own_gpu(model, config))
+            during.enter_context(_weights_and_buffers(model, config))
+            if is_fused:  # the engine still converts the model, and moves it
+                during.enter_context(_changed(config, "replace_with_kernel_inject", False))
             initialise(engine, model, config)
-        finally:
-            config.replace_with_kernel_inject = True
-        if hasattr(model, "generate"):  # the engine's own refuses what DeepSpeed's layers cannot do
+        if is_fused:
+            fused.fuse(model)
+        if hasattr(model, "generate"):  # the engine's own refuses beams and long prompts, for upstream's KV cache
             engine.generate = functools.partial(_generate, model)
-        fused.fuse(model)
 
     @functools.wraps(convert)
     def _convert_to_dtype(engine: Any, *args: Any, **kwargs: Any) -> None:
-        with _exact_frequencies(engine.module):
-            convert(engine, *args, **kwargs)
+        kept = _exact_buffers(engine.module) if isinstance(engine.module, torch.nn.Module) else []
+        convert(engine, *args, **kwargs)
+        for owner, buffers in kept:
+            owner._buffers.update(buffers)
 
     engine_class.__init__, engine_class._convert_to_dtype = __init__, _convert_to_dtype
+    engine_class.remove_mask_prepare_for_bloom = lambda engine: None  # the model's own blocks need that mask
+
+
+def _is_parallel(config: Any) -> bool:
+    return bool(config.tensor_parallel.tp_size > 1 or config.tensor_parallel.mpu)
 
 
 def _suits_the_fused_route(model: Any, config: Any) -> bool:
-    parallel = config.tensor_parallel
     return bool(
         is_enabled()
-        and fused.bodies_in(model)
         and config.replace_with_kernel_inject
-        and config.dtype in (None, *TYPES)
-        and parallel.tp_size == 1
-        and not (parallel.mpu or config.injection_policy or config.checkpoint or config.save_mp_checkpoint_path)
+        and torch.cuda.is_available()
+        and fused.bodies_in(model)
+        and not (_is_parallel(config) or config.injection_policy or config.save_mp_checkpoint_path)
+        and (not config.checkpoint or checkpoint.files_of(config) is not None)
     )
 
 
@@ -58,12 +76,78 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def _exact_frequencies(model: Any) -> Iterator[None]:
-    """Rounded to 16 bits, rotary frequencies put late tokens at the wrong angle."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    kept = [
-        (module, {name: buffer for name, buffer in module._buffers.items() if "inv_freq" in name}) for module in modules
+def _changed(config: Any, name: str, value: object) -> Iterator[None]:
+    original = getattr(config, name)
+    setattr(config, name, value)
+    try:
+        yield
+    finally:
+        setattr(config, name, original)
+
+
+def _on_its_own_gpu(model: Any, config: Any) -> Any:
+    """The engine moves a model to the current GPU. That is the right one only where a launcher chose it."""
+    devices = {weight.device for weight in model.parameters()}
+    stays = len(devices) == 1 and "LOCAL_RANK" not in os.environ and not _is_parallel(config)
+    return torch.cuda.device_of(next(model.parameters())) if stays else ExitStack()
+
+
+def _exact_buffers(model: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """Those that their modules convert as they use them. In 16 bits, rotary frequencies turn late tokens wrongly.
+
+    Any other has to match the weights' dtype, as after `model.half()`.
+    """
+    known = {type(module).__module__ for module in model.modules() if family_of(module) or layer_family_of(module)}
+    return [
+        (module, dict(module._buffers))
+        for module in model.modules()
+        if type(module).__module__ in known or any("inv_freq" in name for name in module._buffers)
     ]
-    yield
+
+
+@contextmanager
+def _weights_and_buffers(model: Any, config: Any) -> Iterator[None]:
+    """Loads the checkpoint. Where the engine must, it is kept from leaving a weight or a buffer unset."""
+    files = checkpoint.files_of(config) if config.checkpoint else None
+    if config.save_mp_checkpoint_path or (config.checkpoint and files is None):
+        _require_layers(model, config)
+    was_meta = any(weight.is_meta for weight in model.parameters())
+    compute_meta_buffers(model)
+    matches = [] if files is None else checkpoint.match(model, files)
+    # Without its layers, DeepSpeed's tensor parallelism loads a part of each weight and never holds them all.
+    loads_here = files is not None and (config.replace_with_kernel_inject or not _is_parallel(config))
+    with ExitStack() as during:
+        if loads_here:
+            checkpoint.load(matches, config.dtype)
+            during.enter_context(_changed(config, "checkpoint", None))
+        del matches
+        if was_meta and not loads_here:
+            vars(model)["to_empty"] = functools.partial(_to_empty, model, config)
+            during.callback(vars(model).pop, "to_empty")
+        yield
+
+
+def _require_layers(model: Any, config: Any) -> None:
+    try:
+        if config.replace_with_kernel_inject:
+            injection.proved_body(model, config, will_load=bool(config.checkpoint))
+        elif config.checkpoint and checkpoint.files_of(config) is None:
+            raise Unsupported("replace_with_kernel_inject is off")
+    except Unsupported as reason:
+        raise injection.needs_layers(reason) from None
+
+
+def _to_empty(model: Any, config: Any, device: Any) -> None:
+    """The engine's last step for a model that is still on the meta device."""
+    if config.checkpoint:
+        unset = next(name for name, weight in model.named_parameters() if weight.is_meta)
+        raise CompatError(f"DeepSpeed has not loaded {unset} from the checkpoint.")
+    kept = [
+        (module, {name: value for name, value in module._buffers.items() if value is not None and not value.is_meta})
+        for module in model.modules()
+    ]
+    type(model).to_empty(model, device=device)
     for module, buffers in kept:
-        module._buffers.update(buffers)
+        module._buffers.update({name: value.to(device) for name, value in buffers.items()})
+    if hasattr(model, "tie_weights") and not _is_parallel(config):
+        model.tie_weights()

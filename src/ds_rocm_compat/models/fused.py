@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..adapter.loading import FusedBuilder
 from ..messages import CompatError, say
@@ -15,11 +14,11 @@ from . import sampling
 from .bound import BoundMethod
 from .families import family_of
 from .plan import Plan
+from .precision import allowed_difference, difference
 from .stack import Stack, Unsupported
 from .step import Step, given_arguments, is_next_token
 
-# Of a token's hidden state. The model's own code rounds at every operator, and ours does not.
-ALLOWED_DIFFERENCE = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.15}
+ALLOWED_IN_FP32 = 0.002
 LONG_TEXT = 640  # from about here, attention takes other kernels
 
 
@@ -93,19 +92,22 @@ class FusedForward(BoundMethod):
             ours, failure = step.rehearse(stack).float().cpu(), ""
         except Unsupported:
             raise
-        except Exception as error:
-            ours, failure = None, repr(error)
+        except Exception as fault:
+            ours, failure = None, repr(fault)
         result = own()  # if it raises too, the call was at fault
         if ours is None:
             self.turn_off(f"the fused kernels failed ({failure})")
             return result
-        mask, past, allowed = step.given.get("attention_mask"), step.past, _allowed(step, stack)
+        mask, past, allowed = (
+            step.given.get("attention_mask"),
+            step.past,
+            allowed_difference([stack.dtype, step.autocast], ALLOWED_IN_FP32),
+        )
         real = slice(None) if mask is None else mask[:, -1].bool().cpu()  # a padding token's result has no meaning
         ours, theirs = ours[real], result[0].float().cpu()[real]
         if len(theirs) and theirs.isfinite().all():
-            difference = _difference(ours, theirs)
-            if not difference <= allowed:
-                self.turn_off(f"a step on the fused kernels differs from its own by {difference:.2g}")
+            if not (error := difference(ours, theirs)) <= allowed:
+                self.turn_off(f"a step on the fused kernels differs from its own by {error:.2g}")
             # Some releases answer one form of cache with another.
             self._verdicts[kind] = type(result[1]) is tuple if type(past) in (tuple, list) else result[1] is past
         return result
@@ -115,14 +117,3 @@ def _kind_of(step: Step, stack: Stack) -> tuple[object, ...]:
     """Steps of one kind take the same kernels."""
     batch = step.batch > 1, step.batch > stack.largest_own_batch
     return *batch, step.past_tokens > LONG_TEXT, step.autocast, type(step.past)
-
-
-def _allowed(step: Step, stack: Stack) -> float:
-    is_rounded = torch.get_float32_matmul_precision() != "highest"
-    dtypes = (stack.dtype, step.autocast or stack.dtype, torch.float16 if is_rounded else stack.dtype)
-    return max(ALLOWED_DIFFERENCE[dtype] for dtype in dtypes)
-
-
-def _difference(ours: Tensor, theirs: Tensor) -> float:
-    """Of the text that differs most."""
-    return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-30)).max())

@@ -143,7 +143,13 @@ private:
     Device device_ = Device(kCUDA);
 };
 
-void run_as_is(const c10::OperatorHandle& op, torch::jit::Stack* stack) { op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack); }
+void run_as_is(const c10::OperatorHandle& op, torch::jit::Stack* stack)
+{
+    const IValue& first = *(stack->end() - op.schema().arguments().size());
+    c10::OptionalDeviceGuard guard;  // resize_ allocates
+    if (first.isTensor() && first.toTensor().is_cuda()) guard.reset_device(first.toTensor().device());
+    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+}
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 {

@@ -184,3 +184,11 @@ def apply_rotary_pos_emb(t: Trial, head_size: int, rotary: int) -> None:
     inputs = [t.random(2, 2, tokens, head_size) for _ in range(2)]
     for actual, given in zip(t.call(*(part.view(2, tokens, -1) for part in inputs), rotary, 3, 2, True, THETA), inputs):
         t.expect(actual.view(given.shape), rotated(given, rotary, True, first=3))
+
+
+@check(INFERENCE, "apply_rotary_pos_emb")
+def apply_rotary_pos_emb_by_head(t: Trial) -> None:
+    """As DeepSpeed's own test calls it: the shape counts, and not the number of heads."""
+    inputs = [t.random(1, 8, 6, 32) for _ in range(2)]
+    for actual, given in zip(t.call(*inputs, 32, 8, 64, False, THETA), inputs):
+        t.expect(actual, rotated(given, 32, False, first=8))

@@ -8,7 +8,8 @@ from ..messages import CompatError
 
 
 def _dynamic(cache: Any) -> Any:
-    if type(cache).__name__ != "DynamicCache" or getattr(cache, "offloading", False):
+    is_plain = not getattr(cache, "offloading", False) and not any(getattr(cache, "is_sliding", ()))
+    if type(cache).__name__ != "DynamicCache" or not is_plain:
         raise CompatError(
             f"DeepSpeed's kernels need a plain DynamicCache, not {type(cache).__name__}. Unset cache_implementation."
         )
@@ -36,5 +37,5 @@ def write(past: Any, index: int, keys: Any, values: Any) -> Any:
     else:
         past.key_cache[index], past.value_cache[index] = keys, values
         if index == 0:
-            past._seen_tokens = keys.shape[2]
+            setattr(past, "_seen_tokens" if hasattr(past, "_seen_tokens") else "seen_tokens", keys.shape[2])
     return past

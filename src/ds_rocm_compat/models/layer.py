@@ -1,0 +1,109 @@
+"""Makes one of DeepSpeed's layers answer as the block that it replaces.
+
+DeepSpeed's layer takes its arguments in an order of its own, drops some, and keeps one KV cache for the whole
+process. Here arguments are bound by the block's signature, and each call borrows the caller's keys and values.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..messages import CompatError
+from . import past_tokens
+
+PAST_NAMES = ("layer_past", "past_key_value", "past_key_values", "cache")
+MASK_NAMES = ("attention_mask", "attn_mask")
+# The last four say nothing that the others do not.
+SERVED = {*PAST_NAMES, *MASK_NAMES, "position_ids", "alibi", "use_cache"}
+SERVED |= {"position_embeddings", "cache_position", "output_hidden_states", "return_dict"}
+_newest_values = WeakIdKeyDictionary()  # by their keys. Only these may be appended to in place
+
+
+@dataclass(frozen=True)
+class Manners:
+    """How a family's blocks behave in the installed transformers."""
+
+    is_decoder: bool
+    returns_tensor: bool
+    always_causal: bool  # also where the mask is not
+
+
+def refuse(what: str) -> CompatError:
+    return CompatError(f"DeepSpeed's layers cannot serve {what}. Pass replace_with_kernel_inject=False.")
+
+
+def adapt(layer: Any, block_class: Any, index: int, manners: Manners) -> None:
+    layer.__class__ = _adapted(layer.__class__, block_class)
+    layer.index_in_model, layer.manners = index, manners
+    # Our op has no workspace, and the next engine takes DeepSpeed's handle on it away.
+    layer._should_allocate_workspace = layer._alloc_workspace = False
+    vars(layer).pop("allocate_workspace", None)
+
+
+@functools.cache
+def parameters_of(block_class: Any) -> list[str]:
+    return list(inspect.signature(block_class.forward).parameters)[1:]
+
+
+@functools.cache
+def _adapted(layer_class: Any, block_class: Any) -> Any:
+    names = parameters_of(block_class)
+
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        given = {name: value for name, value in (*zip(names, args), *kwargs.items()) if value is not None}
+        hidden = given.pop(names[0])
+        if unserved := [name for name, value in given.items() if name not in SERVED and value is not False]:
+            raise refuse(unserved[0])
+        with torch.cuda.device_of(hidden):
+            hidden, present = _run(layer, layer_class.forward, hidden, given)
+        return hidden if layer.manners.returns_tensor else (hidden, present) if layer.manners.is_decoder else (hidden,)
+
+    members = {
+        "forward": forward,
+        "layer_past": property(lambda layer: None, lambda layer, kept: None),  # where it would keep the last text
+        "__reduce_ex__": lambda layer, protocol: (_blank, (layer_class, block_class), layer.__dict__),
+        "__module__": __name__,
+    }
+    # transformers finds the layers whose hidden states it records by their class.
+    return type(layer_class.__name__, (layer_class, block_class), members)
+
+
+def _blank(layer_class: Any, block_class: Any) -> Any:
+    return object.__new__(_adapted(layer_class, block_class))
+
+
+def _run(layer: Any, forward: Any, hidden: Tensor, given: dict[str, Any]) -> tuple[Tensor, Any]:
+    past = next((given[name] for name in PAST_NAMES if name in given), None)
+    mask = next((given[name] for name in MASK_NAMES if name in given), None)
+    hidden = hidden.clone()  # the layer sums into its input, which the caller may keep as a hidden state
+    if layer.config.bigscience_bloom:  # its attention is in Python, on the caller's cache
+        return tuple(
+            forward(layer, hidden, attention_mask=mask, layer_past=past, alibi=given["alibi"], use_cache=True)[:2]
+        )
+    if mask is not None and mask.dim() == 2:
+        mask = mask.bool()
+    if past is not None and not layer.manners.is_decoder:
+        raise refuse("a cache in an encoder")
+    keys, values = past_tokens.read(past, layer.index_in_model)
+    may_append = keys is not None and _newest_values.pop(keys, None) is values
+    mask_says_all = mask is not None and mask.dim() == 4 and mask.shape[2] > 1 and not layer.manners.always_causal
+    kernels = layer.attention.score_context_func.inference_module
+    kernels.__lend_kv_cache__(
+        keys, values, may_append, given.get("position_ids"), layer.manners.is_decoder and not mask_says_all
+    )
+    try:
+        hidden, (keys, values) = forward(layer, hidden, attention_mask=mask, use_cache=True)[:2]
+    finally:
+        kernels.__end_loan__()
+    if not layer.manners.is_decoder:
+        return hidden, None
+    present = past_tokens.write(past, layer.index_in_model, keys, values)
+    _newest_values[keys] = values
+    return hidden, present

@@ -1,0 +1,137 @@
+"""Shows that DeepSpeed's layers equal a body's own blocks, before the body is changed.
+
+The blocks must be what their configuration makes. Then a miniature of that configuration, with two layers, fewer
+heads and random weights, is run with its own blocks and with DeepSpeed's.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .blocks import attention_implementation, runs_its_own_code
+from .kv_cache import cache_name
+from .layer import MASK_NAMES, Manners, parameters_of
+from .layer_families import LayerFamily, blocks_of
+from .precision import allowed_difference, difference
+from .stack import require
+from .twins import weightless_twin
+
+VOCABULARY, TOKENS = 32, 10
+ALLOWED_IN_FP32 = 2e-4
+NOT_SETTINGS = ("training", "gradient_checkpointing")
+
+
+def require_blocks_as_configured(family: LayerFamily, body: Any) -> None:
+    implementation = attention_implementation(body.config)
+    require(implementation in ("eager", "sdpa", "flash_attention_2"), f"its attention is {implementation}")
+    blocks = nn.ModuleList(blocks_of(family, body))
+    wanted = dict(nn.ModuleList(blocks_of(family, weightless_twin(body))).named_modules())
+    found = dict(blocks.named_modules(remove_duplicate=False))
+    for path in (wanted | found).keys() - {""}:
+        is_same = path in wanted and path in found and _description(wanted[path]) == _description(found[path])
+        require(is_same, f"block {path} is not as its configuration makes it")
+        require(runs_its_own_code(found[path]), f"block {path} has a hook, or another forward")
+
+
+def _description(module: nn.Module) -> object:
+    settings = {name: value for name, value in vars(module).items() if type(value) in (bool, int, float, str)}
+    weights = {name: (type(weight), weight.shape) for name, weight in module.named_parameters(recurse=False)}
+    return (
+        type(module),
+        weights,
+        {name: settings[name] for name in settings if name[0] != "_" and name not in NOT_SETTINGS},
+    )
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def prove(
+    family: LayerFamily, body: Any, dtype: torch.dtype, inject: Callable[[Any, torch.dtype, Manners], None]
+) -> Manners:
+    """Raises Unsupported if the layers differ."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        plain, ids = _miniature(family, body), torch.randint(3, VOCABULARY, (2, TOKENS))
+    manners, wanted = _manners(family, plain, ids), _results(family, plain, ids)
+    for each in dict.fromkeys((torch.float32, dtype)):
+        injected = copy.deepcopy(plain).to("cuda", each)
+        inject(injected, each, manners)
+        error = difference(_results(family, injected, ids.cuda()), wanted)
+        allowed = allowed_difference([each], in_fp32=ALLOWED_IN_FP32)
+        require(
+            error <= allowed, f"DeepSpeed's layers differ from its own by {error:.2g}{_unusual_settings(body.config)}"
+        )
+    return manners
+
+
+def _miniature(family: LayerFamily, body: Any) -> Any:
+    config = copy.deepcopy(body.config)
+    names = ("hidden_size", "num_attention_heads", "num_key_value_heads", "word_embed_proj_dim", family.inner_width)
+    sizes = {name: size for name in names if (size := getattr(config, name, None))}
+    common = math.gcd(*sizes.values())
+    factor = max(n for n in range(1, max(sizes["num_attention_heads"] // 2, 1) + 1) if common % n == 0)
+    changes: dict[str, Any] = {name: size // factor for name, size in sizes.items()}
+    changes |= {"num_hidden_layers": 2, "vocab_size": VOCABULARY, "pad_token_id": 1, "pruned_heads": {}}
+    if hasattr(config, "attention_layers"):  # GPT-Neo
+        changes |= {"attention_layers": ["global", "local"], "window_size": 3}
+    if attention_implementation(config) == "flash_attention_2":  # which does not run on the CPU
+        changes["_attn_implementation"] = "eager"
+    for name, value in changes.items():
+        setattr(config, name, value)
+    made = type(body)(config).float().eval()
+    for module in made.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            # Small embeddings show a wrong epsilon, and no bias is 0 and no gain is 1.
+            scale = 0.05 if isinstance(module, nn.Embedding) else 0.2 if weight.dim() == 1 else config.hidden_size**-0.5
+            weight.copy_((torch.randn_like(weight) * scale + (weight.dim() == 1 and name == "weight")).bfloat16())
+    return made
+
+
+def _manners(family: LayerFamily, plain: Any, ids: Tensor) -> Manners:
+    """Shows the first block a mask that hides nothing, and sees whether the last token reaches the first."""
+    block, outputs = blocks_of(family, plain)[0], []
+
+    def unmask(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        given = dict(zip(parameters_of(module.__class__), args)) | kwargs
+        return (), given | {MASK_NAMES[0]: torch.zeros(len(ids), 1, TOKENS, TOKENS, device="cpu")}
+
+    with block.register_forward_hook(lambda module, args, output: outputs.append(output)):
+        plain(ids)
+        if family.is_decoder and "alibi" not in parameters_of(block.__class__):
+            with block.register_forward_pre_hook(unmask, with_kwargs=True):
+                plain(ids), plain(torch.cat([ids[:, :-1], ids[:, -1:] - 1], 1))
+    returns_tensor = isinstance(outputs[0], Tensor)
+    starts = [(output if returns_tensor else output[0])[:, 0] for output in outputs[-2:]]
+    return Manners(family.is_decoder, returns_tensor, always_causal=bool(torch.allclose(starts[0], starts[-1])))
+
+
+def _results(family: LayerFamily, model: Any, ids: Tensor) -> Tensor:
+    """The real tokens' hidden states, of a padded text. A decoder takes it in parts."""
+    mask, states, cache = torch.ones_like(ids), [], None
+    mask[1, 2:4] = 0
+    if not family.is_decoder:
+        return model(ids, attention_mask=mask)[0][mask.bool()]
+    positions = mask.cumsum(1) - 1
+    for start, end in ((0, 6), (6, 7), (7, 9), (9, TOKENS)):
+        arguments = {"attention_mask": mask[:, :end], cache_name(model): cache, "use_cache": True}
+        if "position_ids" in inspect.signature(model.forward).parameters:
+            arguments["position_ids"] = positions[:, start:end]
+        state, cache = model(ids[:, start:end], **arguments)[:2]
+        states.append(state)
+    return torch.cat(states, 1)[mask.bool()]
+
+
+def _unusual_settings(config: Any) -> str:
+    usual = vars(type(config)())
+    found = [
+        f"{name}={value}"
+        for name, value in vars(config).items()
+        if type(usual.get(name)) in (bool, str) and name[0] != "_" and value != usual[name]
+    ]
+    return f" (it has {', '.join(found)})" if found else ""

@@ -1,0 +1,75 @@
+"""two_ranks.py FOLDER RANK: tensor parallelism over two of the rig's GPUs. Sums travel by gloo, on loopback."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from one_rank import finished
+from tiny_models import engine_of, error, logits, model, route_of, tokens
+
+MODELS = {
+    "gpt2": ("gpt2", {}),
+    "llama": ("llama", {"num_key_value_heads": 4}),
+    "grouped keys": ("llama", {}),
+    "opt": ("opt", {"ffn_dim": 256}),
+    "gptj": ("gptj", {"rotary_dim": 8}),
+    "gpt_neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}),
+    "gpt_neox": ("gpt_neox", {"intermediate_size": 256}),
+    "bloom": ("bloom", {}),
+}
+
+
+class ThroughTheHost(dist.ProcessGroup):
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def getBackendName(self):
+        return "host"
+
+    def carry(self, name, tensors, *options):
+        on_host = [tensor.cpu().contiguous() for tensor in tensors]
+        getattr(self.gloo, name)(on_host, *options).wait()
+        return finished([tensor.copy_(result) for tensor, result in zip(tensors, on_host)])
+
+    def allreduce(self, tensors, options=None):
+        return self.carry("allreduce", tensors)
+
+    def broadcast(self, tensors, options):
+        return self.carry("broadcast", tensors, options)
+
+    def barrier(self, *others, **options):
+        return self.carry("allreduce", [torch.zeros(1)])
+
+
+def compare(family, settings, folder=None, **options):
+    torch.manual_seed(0)
+    plain = given = model(family, **settings)
+    ids, mask = tokens(2, 9), torch.ones(2, 9, dtype=torch.long)
+    mask[1, 2:4] = 0
+    if folder:
+        torch.save(plain.state_dict(), file := folder / f"weights-{rank}.bin")
+        options["checkpoint"] = {"type": "ds_model", "checkpoints": [str(file)], "version": 1.0}
+        with torch.device("meta"):
+            given = type(plain)(plain.config).eval()
+    fast = engine_of(given, tensor_parallel={"tp_size": 2}, **options).module
+    share = sum(weight.numel() for weight in fast.parameters()) / sum(weight.numel() for weight in plain.parameters())
+    results = [logits(made, ids, mask=mask)[mask.bool()] for made in (fast, plain)]
+    return {"route": route_of(fast), "error": error(*results), "share": share}
+
+
+folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+dist.Backend.register_backend("host", ThroughTheHost, devices=["cpu", "cuda"])
+dist.init_process_group("host", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
+deepspeed.init_distributed("host")
+torch.cuda.set_device(rank)
+with torch.no_grad():
+    report = {name: compare(*row) for name, row in MODELS.items()}
+    report["checkpoint"] = compare(*MODELS["llama"], folder)
+    report["checkpoint, no kernels"] = compare(*MODELS["llama"], folder, replace_with_kernel_inject=False)
+print(json.dumps(report))
