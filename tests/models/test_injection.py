@@ -40,7 +40,7 @@ def test_tensor_parallelism(stack, unreadable, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         reports = [last_json(result) for result in pool.map(finish, ranks)]
     for name, result in (item for report in reports for item in report.items()):
-        is_whole = name in ("grouped keys", *unreadable.split())
+        is_whole = name in ("grouped keys", "fails on one rank", *unreadable.split())
         assert result["route"] == ("untouched" if is_whole or "no kernels" in name else "layers"), name
         assert result["error"] < 1e-4 and (result["share"] == 1) == is_whole, (name, result)
 

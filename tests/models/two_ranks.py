@@ -1,8 +1,10 @@
 """two_ranks.py FOLDER RANK: tensor parallelism over two of the rig's GPUs. Sums travel by gloo, on loopback."""
 
+import datetime
 import json
 import os
 import sys
+import types
 from pathlib import Path
 
 import deepspeed
@@ -10,6 +12,8 @@ import torch
 import torch.distributed as dist
 from one_rank import finished
 from tiny_models import engine_of, error, logits, model, route_of, tokens
+
+from ds_rocm_compat.models import proof
 
 MODELS = {
     "gpt2": ("gpt2", {}),
@@ -26,7 +30,7 @@ MODELS = {
 class ThroughTheHost(dist.ProcessGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
-        self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self.gloo = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(seconds=200))
 
     def getBackendName(self):
         return "host"
@@ -46,7 +50,7 @@ class ThroughTheHost(dist.ProcessGroup):
         return self.carry("allreduce", [torch.zeros(1)])
 
 
-def compare(family, settings, folder=None, **options):
+def compare(family, settings, folder=None, mpu=None, **options):
     torch.manual_seed(0)
     plain = given = model(family, **settings)
     ids, mask = tokens(2, 9), torch.ones(2, 9, dtype=torch.long)
@@ -56,7 +60,7 @@ def compare(family, settings, folder=None, **options):
         options["checkpoint"] = {"type": "ds_model", "checkpoints": [str(file)], "version": 1.0}
         with torch.device("meta"):
             given = type(plain)(plain.config).eval()
-    fast = engine_of(given, tensor_parallel={"tp_size": 2}, **options).module
+    fast = engine_of(given, tensor_parallel={"mpu": mpu} if mpu else {"tp_size": 2}, **options).module
     share = sum(weight.numel() for weight in fast.parameters()) / sum(weight.numel() for weight in plain.parameters())
     results = [logits(made, ids, mask=mask)[mask.bool()] for made in (fast, plain)]
     return {"route": route_of(fast), "error": error(*results), "share": share}
@@ -71,5 +75,11 @@ torch.cuda.set_device(rank)
 with torch.no_grad():
     report = {name: compare(*row) for name, row in MODELS.items()}
     report["checkpoint"] = compare(*MODELS["llama"], folder)
-    report["checkpoint, no kernels"] = compare(*MODELS["llama"], folder, replace_with_kernel_inject=False)
+    even = {"intermediate_size": 128}  # without kernels, DeepSpeed 0.14 splits in multiples of 64
+    report["checkpoint, no kernels"] = compare("llama", even, folder, replace_with_kernel_inject=False)
+    group = dist.group.WORLD
+    report["mpu"] = compare(*MODELS["opt"], mpu=types.SimpleNamespace(get_model_parallel_group=lambda: group))
+    if rank:
+        proof.ALLOWED_IN_FP32 = -1
+    report["fails on one rank"] = compare(*MODELS["gpt2"])
 print(json.dumps(report))

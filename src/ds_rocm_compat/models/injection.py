@@ -7,7 +7,8 @@ import copy
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -40,8 +41,12 @@ def mend(module: ModuleType) -> None:
     ) -> Any:
         if not config.replace_with_kernel_inject or kwargs.get("training_mode"):
             return replace_layers(orig_layer_impl, model, checkpoint_dict, config, *args, **kwargs)
+        parallel = config.tensor_parallel
+        if parallel.mpu and parallel.tp_group is None:  # or the layers would be split, and never summed
+            parallel.tp_group = parallel.mpu.get_model_parallel_group()
         try:
-            family, body, manners = proved_body(model, config, will_load=checkpoint_dict is not None)
+            with _agreed_among(parallel):
+                family, body, manners = proved_body(model, config, will_load=checkpoint_dict is not None)
         except Unsupported as reason:
             if checkpoint_dict is not None or config.save_mp_checkpoint_path:
                 raise needs_layers(reason) from None
@@ -56,6 +61,21 @@ def mend(module: ModuleType) -> None:
     for name in IMPORTERS:  # which have the original already if we were imported late
         if getattr(sys.modules.get(name), "replace_transformer_layer", None) is replace_layers:
             vars(sys.modules[name])["replace_transformer_layer"] = replace_proved
+
+
+@contextmanager
+def _agreed_among(parallel: Any) -> Iterator[None]:
+    """If the trial fails on one rank it fails on all, which would else wait for that one's sums."""
+    failures = 1
+    try:
+        yield
+        failures = 0
+    finally:
+        if parallel.tp_size > 1 and torch.cuda.is_available():
+            count = torch.tensor([failures], device="cuda")
+            torch.distributed.all_reduce(count, group=parallel.tp_group)
+            failures = int(count)
+    require(not failures, "the trial of DeepSpeed's layers failed on another rank")
 
 
 def needs_layers(reason: Unsupported) -> CompatError:

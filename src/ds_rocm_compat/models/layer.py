@@ -45,6 +45,16 @@ def adapt(layer: Any, block_class: Any, index: int, manners: Manners) -> None:
     # Our op has no workspace, and the next engine takes DeepSpeed's handle on it away.
     layer._should_allocate_workspace = layer._alloc_workspace = False
     vars(layer).pop("allocate_workspace", None)
+    if layer.config.bigscience_bloom:
+        attention = layer.attention
+        rank = torch.distributed.get_rank(attention.mp_group) if layer.config.mp_size > 1 else 0
+        own_heads = functools.partial(_with_head_offset, rank * attention.num_attention_heads_per_partition)
+        attention.softmax_func.register_forward_pre_hook(own_heads, with_kwargs=True)
+
+
+def _with_head_offset(offset: int, softmax: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """DeepSpeed picks ALiBi's heads by the rank in the whole job, and not among those that share the model."""
+    return args, {**kwargs, "head_offset": offset}
 
 
 @functools.cache
