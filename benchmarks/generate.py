@@ -10,8 +10,8 @@ import nvidia
 import torch
 import transformers
 
-from ds_rocm_compat import bench
-from ds_rocm_compat.bench import MODELS, Work
+from ds_rocm_compat.cli import timing
+from ds_rocm_compat.cli.timing import XTTS, Work
 from ds_rocm_compat.models import fused
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -32,6 +32,15 @@ def gpt2(layers, width, heads, vocabulary):
     return {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": heads, "vocab_size": vocabulary}
 
 
+LLAMA_1B = decoder("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True)
+LLAMA_8B = decoder("llama", 32, 4096, 14336, 32, 8, 128256)
+
+
+def time_prompt(model, work):
+    ids = timing.prompt_for(model, work)
+    return timing.seconds(lambda: model(ids, attention_mask=torch.ones_like(ids), use_cache=True))
+
+
 @dataclass(frozen=True)
 class Row:
     model: dict
@@ -41,12 +50,12 @@ class Row:
 
 
 GOALS = {
-    "xtts": Row(MODELS["xtts"], FP32, rivals=("stock", "compile")),
-    "xtts-beams": Row(MODELS["xtts"], FP16, Work(beams=3), ("stock",)),
-    "xtts-batch": Row(MODELS["xtts"], FP16, Work(batch=16), ("stock",)),
-    "1b": Row(MODELS["llama-1b"], BF16, rivals=("compile",)),
-    "1b-long": Row(MODELS["llama-1b"], BF16, Work(prompt=8000), ("compile",)),
-    "8b": Row(MODELS["llama-8b"], BF16),
+    "xtts": Row(XTTS, FP32, rivals=("stock", "compile")),
+    "xtts-beams": Row(XTTS, FP16, Work(beams=3), ("stock",)),
+    "xtts-batch": Row(XTTS, FP16, Work(batch=16), ("stock",)),
+    "1b": Row(LLAMA_1B, BF16, rivals=("compile",)),
+    "1b-long": Row(LLAMA_1B, BF16, Work(prompt=8000), ("compile",)),
+    "8b": Row(LLAMA_8B, BF16),
 }
 SHORT = Work(tokens=24)
 OTHER_SIZES = {
@@ -70,11 +79,11 @@ def with_stock_deepspeed(plain):
 
 @torch.no_grad()
 def peak_bytes(model, work):
-    bench.time_prompt(model, Work())  # the BLAS library's workspace is nobody's
+    time_prompt(model, Work())  # the BLAS library's workspace is nobody's
     gc.collect()
     others = torch.cuda.memory_allocated() - sum(weight.nbytes for weight in model.parameters())
     torch.cuda.reset_peak_memory_stats()
-    bench.time_generate(model, work)
+    timing.time_generate(model, work)
     return torch.cuda.max_memory_allocated() - others
 
 
@@ -82,8 +91,8 @@ def copy_bandwidth():
     """Bytes read and written each second."""
     source = torch.randn(1 << 30, device="cuda")
     target = torch.empty_like(source)
-    timer = functools.partial(bench.seconds, lambda: [target.copy_(source) for _ in range(10)])
-    return 20 * source.nbytes / bench.contest({"copy": timer}, rounds=5)["copy"] * 1000
+    timer = functools.partial(timing.seconds, lambda: [target.copy_(source) for _ in range(10)])
+    return 20 * source.nbytes / timing.contest({"copy": timer}, rounds=5)["copy"] * 1000
 
 
 def report(row_name, what, figures, unit="ms"):
@@ -93,22 +102,22 @@ def report(row_name, what, figures, unit="ms"):
 
 
 def measure(name, row, rounds, skipped, bandwidth):
-    plain, work = bench.random_model(row.model, row.dtype), row.work
-    models = {"ours": bench.twin(plain), "plain": plain}
+    plain, work = timing.random_model(row.model, row.dtype), row.work
+    models = {"ours": timing.twin(plain), "plain": plain}
     fused.fuse(models["ours"])
     report(name, "memory", {who: peak_bytes(model, work) / 1e9 for who, model in models.items()}, "GB")
     rivals = [rival for rival in row.rivals if rival not in skipped]
     if "stock" in rivals:
         models["stock"] = with_stock_deepspeed(plain)
-    timers = {who: functools.partial(bench.time_generate, model, work) for who, model in models.items()}
+    timers = {who: functools.partial(timing.time_generate, model, work) for who, model in models.items()}
     if "compile" in rivals:  # with a static cache, transformers compiles each step and replays it as a graph
         timers["compile"] = functools.partial(
-            bench.time_generate, bench.twin(plain), work, cache_implementation="static"
+            timing.time_generate, timing.twin(plain), work, cache_implementation="static"
         )
-    report(name, "generate", bench.contest(timers, rounds, warm_ups=1 + ("compile" in rivals)))
+    report(name, "generate", timing.contest(timers, rounds, warm_ups=1 + ("compile" in rivals)))
     if work.beams == 1:
-        report(name, "prompt", bench.contest_of(models, bench.time_prompt, work, rounds))
-        report(name, "forward", forward := bench.contest_of(models, bench.time_forward, work, rounds))
+        report(name, "prompt", timing.contest_of(models, time_prompt, work, rounds))
+        report(name, "forward", forward := timing.contest_of(models, timing.time_forward, work, rounds))
         read = sum(weight.nbytes for weight in plain.base_model.parameters())
         read += plain.lm_head.weight.nbytes - plain.get_input_embeddings().weight.nbytes
         print(f"{name:<12}weights read at {read / forward['ours'] * 1000 / bandwidth:.0%} of the copy bandwidth")

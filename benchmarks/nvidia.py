@@ -12,16 +12,18 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "src"))
 
 from torch.utils import cpp_extension  # noqa: E402
 
-from ds_rocm_compat.adapter.loading import FusedBuilder  # noqa: E402
-from ds_rocm_compat.recipe.data import CSRC  # noqa: E402
-from ds_rocm_compat.recipe.own import fused_op  # noqa: E402
+from ds_rocm_compat.builders.describe import describe  # noqa: E402
+from ds_rocm_compat.builders.loading import OwnBuilder
+from ds_rocm_compat.sources import (
+    CSRC,  # noqa: E402
+)
 from ds_rocm_compat.verify.registry import cases_of  # noqa: E402
 from ds_rocm_compat.verify.worker import run_case  # noqa: E402
 
 
 @functools.cache
 def kernels():
-    op, folder = fused_op(), Path(tempfile.gettempdir(), "ds-rocm-compat-nvidia")
+    op, folder = describe(OwnBuilder()), Path(tempfile.gettempdir(), "ds-rocm-compat-nvidia")
     folder.mkdir(mode=0o700, exist_ok=True)
     units = [folder / Path(source.replace(".hip", ".cu")).name for source in op.sources]  # torch goes by the ending
     for unit, source in zip(units, op.sources):
@@ -32,11 +34,11 @@ def kernels():
 
 
 def turn_on():
-    FusedBuilder.load = lambda builder: kernels()
+    OwnBuilder.load = lambda builder: kernels()
 
 
 if __name__ == "__main__":
-    cases = list(cases_of(fused_op().name, full="--full" in sys.argv, seed=0))
+    cases = list(cases_of(OwnBuilder().name, full="--full" in sys.argv, seed=0))
     failures = [(case, result) for case in cases if (result := run_case(kernels(), case, 0))["status"] != "ok"]
     for case, result in failures:
         print(case.dtype, case.label, result)

@@ -10,7 +10,7 @@ from stacks import CHECKOUT
 
 def unpack_deepspeed(version, folder, wanted=lambda name: True):
     with tarfile.open(deepspeed_sdist(version)) as archive:
-        # Without the folders: root would restore their owner, and git would distrust them.
+        # Without the folders: root would restore their owner, and git would refuse them.
         members = [member for member in archive if not member.isdir() and wanted(member.name.partition("/")[2])]
         archive.extractall(folder, members)
     return folder / f"deepspeed-{version}"

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from ds_rocm_compat.ops import FUSED as FUSED
 from ds_rocm_compat.ops import MAIN_OPS as MAIN_OPS
-from ds_rocm_compat.stack import TESTED
+from ds_rocm_compat.ops import OPS
+from ds_rocm_compat.system.stack import TESTED
 
+UNSUPPORTED = {name: facts.unsupported for name, facts in OPS.items() if facts.unsupported}
 TESTS = Path(__file__).parent
 CHECKOUT = TESTS.parent
 SCRIPTS = TESTS / "scripts"
@@ -31,6 +33,7 @@ class Stack:
     stock: bool = False
     transformers: str = ""
     venv: str = ""
+    python_version: str = ""
 
     def __str__(self):
         return f"ds{self.deepspeed}-torch{self.torch}-rocm{self.rocm}-{self.gpu}-{self.transformers}".rstrip("-")
@@ -97,7 +100,9 @@ class Stack:
 
 @functools.cache
 def _variables(stack):
-    options = [f"--{name}={value}" for name, value in vars(stack).items() if value and name != "stock"]
+    options = [
+        f"--{name.replace('_', '-')}={value}" for name, value in vars(stack).items() if value and name != "stock"
+    ]
     command = [TESTS / "rig/run", *options, *["--stock"] * stack.stock, "--", "env", "-0"]
     listing = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     variables = dict(item.split("=", 1) for item in os.fsdecode(listing).split("\0") if item)

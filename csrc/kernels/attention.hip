@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kSlice = kHeadAlignment;  // of a head, for each lane
-constexpr int kDeepest = 4;             // keys in flight, for each lane
-constexpr int kGroup = 4;               // query heads that share one read of their keys
+constexpr int kDeepest = 4;  // keys in flight, for each lane
+constexpr int kGroup = 4;  // query heads that share one read of their keys
 constexpr int kMostSplits = 32, kEnoughBlocks = 512;
 constexpr int kRoundsUnsplit = 5;  // fewer take less time than the launch that merges splits
 constexpr float kLowest = -3e38f;  // finite, so that no difference of scores is NaN
@@ -46,8 +46,7 @@ DS_INLINE int64_t visibility(const Mask& mask, int text, int slot)
 }
 
 // One warp norms and rotates one head of the new token, and calls `put` with each element.
-template <typename Put>
-DS_INLINE void prepare_head(const Attention& a, int text, const float* head, Norm norm, bool rotates, Put put)
+template <typename Put> DS_INLINE void prepare_head(const Attention& a, int text, const float* head, Norm norm, bool rotates, Put put)
 {
     const int size = a.heads.size, half = size / 2, lane = threadIdx.x % kWarp;
     float scale = 1;
@@ -70,8 +69,7 @@ DS_INLINE void prepare_head(const Attention& a, int text, const float* head, Nor
 }
 
 // A block takes one split of the keys of G query heads. `lanes` neighbouring threads take one key.
-template <typename T, int G>
-__global__ __launch_bounds__(kThreads, 2) void attend_keys(Attention a, int lanes, int keys_in_split)
+template <typename T, int G> __global__ __launch_bounds__(kThreads, 2) void attend_keys(Attention a, int lanes, int keys_in_split)
 {
     constexpr int kDepth = G == 1 ? kDeepest : kDeepest / 2;
     extern __shared__ float shared[];
@@ -220,8 +218,7 @@ int most_splits(const Heads& heads, int batch)
     return splits < kMostSplits ? splits : kMostSplits;
 }
 
-template <typename T, int G>
-void launch(const Attention& a, int lanes, int splits, int keys_in_split, Stream stream)
+template <typename T, int G> void launch(const Attention& a, int lanes, int splits, int keys_in_split, Stream stream)
 {
     const int padded = a.heads.padded_size();
     const dim3 grid(a.batch * a.heads.keys * ceil_div(a.heads.queries / a.heads.keys, G), splits);

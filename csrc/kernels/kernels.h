@@ -42,10 +42,7 @@ struct Linear {
     Activation activation;
     int gated;
 
-    constexpr int outputs() const
-    {
-        return gated ? parts[0].outputs : parts[0].outputs + parts[1].outputs + parts[2].outputs;
-    }
+    constexpr int outputs() const { return gated ? parts[0].outputs : parts[0].outputs + parts[1].outputs + parts[2].outputs; }
 };
 
 struct Product {
@@ -54,7 +51,7 @@ struct Product {
     const float* x;
     float* out;
     int accumulate;  // add to what `out` holds
-    Array copy;      // of `out`; optional
+    Array copy;  // of `out`; optional
 };
 
 void multiply(const Product& product, Stream stream);

@@ -40,17 +40,14 @@ DS_INLINE void write(Array array, int64_t index, float value)
     else assign(static_cast<BFloat16*>(array.data)[index], value);
 }
 
-template <typename T>
-constexpr int kPerLoad = sizeof(platform::Bytes16) / sizeof(T);
+template <typename T> constexpr int kPerLoad = sizeof(platform::Bytes16) / sizeof(T);
 
 // N neighbouring elements in registers. They are loaded 16 bytes at a time, and widened when they are used.
-template <typename T, int N>
-struct Pack {
+template <typename T, int N> struct Pack {
     platform::Bytes16 loads[N / kPerLoad<T>];
 
     // `kOnce`: no other block needs these bytes, so caches need not keep them.
-    template <bool kOnce = false>
-    DS_INLINE void load(const T* address)
+    template <bool kOnce = false> DS_INLINE void load(const T* address)
     {
         const auto* from = reinterpret_cast<const platform::Bytes16*>(address);
 #pragma unroll
@@ -67,22 +64,16 @@ struct Pack {
     }
 };
 
-template <typename T>
-struct Pack<T, 1> {
+template <typename T> struct Pack<T, 1> {
     T element;
 
-    template <bool kOnce = false>
-    DS_INLINE void load(const T* address)
-    {
-        element = *address;
-    }
+    template <bool kOnce = false> DS_INLINE void load(const T* address) { element = *address; }
 
     DS_INLINE float operator[](int) const { return to_float(element); }
 };
 
 // Calls `body` with a value of the type.
-template <typename Body>
-void dispatch(Type type, Body body)
+template <typename Body> void dispatch(Type type, Body body)
 {
     if (type == Type::Float32) body(float());
     else if (type == Type::Float16) body(Float16());

@@ -9,8 +9,7 @@ namespace ds_rocm_compat::kernels {
 constexpr int kTexts = 4;  // that one block serves, where the batch is above 1
 
 // The inputs of R texts, from `first` on. Past the end of the batch, the last one repeats.
-template <int R>
-struct Inputs {
+template <int R> struct Inputs {
     const float* rows[R];
     float mean[R], scale[R];
 
@@ -24,8 +23,7 @@ struct Inputs {
     }
 
     // Every block works these out for itself: that is quicker than one more launch.
-    template <int kThreads>
-    DS_INLINE void measure(const Linear& linear)
+    template <int kThreads> DS_INLINE void measure(const Linear& linear)
     {
         __shared__ float partial[2][kThreads / kWarp][R];
         if (!linear.norm.gain) return;
@@ -44,14 +42,10 @@ struct Inputs {
         for (int r = 0; r < R; r++) scale[r] = rsqrtf(squares[r] * share + linear.norm.epsilon);
     }
 
-    DS_INLINE float normalised(int r, float x, float gain, float shift) const
-    {
-        return (x - mean[r]) * scale[r] * gain + shift;
-    }
+    DS_INLINE float normalised(int r, float x, float gain, float shift) const { return (x - mean[r]) * scale[r] * gain + shift; }
 
 private:
-    template <int kThreads, typename Visit>
-    DS_INLINE void each(int width, Visit visit) const
+    template <int kThreads, typename Visit> DS_INLINE void each(int width, Visit visit) const
     {
         const int in_packs = width % 4 ? 0 : width;
 #pragma unroll 2
@@ -76,11 +70,7 @@ struct Place {
     int part, row;
 
     // Indexing a kernel's argument by a variable would copy it to scratch memory.
-    template <typename T>
-    DS_INLINE T pick(T first, T second, T third) const
-    {
-        return part == 0 ? first : part == 1 ? second : third;
-    }
+    template <typename T> DS_INLINE T pick(T first, T second, T third) const { return part == 0 ? first : part == 1 ? second : third; }
 };
 
 DS_INLINE Place place_of(const Linear& linear, int output)
@@ -106,8 +96,7 @@ struct Output {
     float bias = 0, second_bias = 0, residual = 0;
 
     DS_INLINE Output(const Product& p, bool wanted, int text, int output)
-        : exists(wanted && text < p.batch && output < p.linear.outputs()),
-          index(int64_t(text) * p.linear.outputs() + output)
+        : exists(wanted && text < p.batch && output < p.linear.outputs()), index(int64_t(text) * p.linear.outputs() + output)
     {
         if (!exists) return;
         const Linear& linear = p.linear;

@@ -9,12 +9,10 @@ constexpr int kStrip = 16;
 constexpr int U = 4;  // loads in flight
 
 // More texts take more registers, and a multiprocessor should hold two blocks.
-template <int R>
-constexpr int kBlock = R == 1 ? 512 : 256;
+template <int R> constexpr int kBlock = R == 1 ? 512 : 256;
 
 // V elements to a load, for R texts.
-template <typename W, int V, int R>
-__global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)
+template <typename W, int V, int R> __global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)
 {
     constexpr int kThreads = kBlock<R>, kAcross = kStrip / V, kDown = kThreads / kAcross;
     __shared__ float partial[kThreads / kWarp][kAcross][R * V];
@@ -69,8 +67,7 @@ __global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)
     output.finish(p, sum, 0);
 }
 
-template <typename W, int V, int R>
-void launch(const Product& p, Stream stream)
+template <typename W, int V, int R> void launch(const Product& p, Stream stream)
 {
     const dim3 grid(ceil_div(p.batch, R), ceil_div(p.linear.outputs(), kStrip));
     platform::launch(product_columns<W, V, R>, grid, kBlock<R>, 0, stream, p);

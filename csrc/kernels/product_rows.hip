@@ -8,12 +8,10 @@ constexpr int kThreads = 128;
 constexpr int kRows = 4;  // of the weights, for each team: one load of the inputs serves them all
 constexpr int kEnoughBlocks = 4096;
 
-template <int R>
-constexpr int kDepth = R == 1 ? 2 : 1;  // loads in flight, for each row
+template <int R> constexpr int kDepth = R == 1 ? 2 : 1;  // loads in flight, for each row
 
 // A team of warps takes kRows rows, V elements to a load, for R texts.
-template <typename W, int V, int R>
-__global__ __launch_bounds__(kThreads) void product_rows(Product p, int team_size)
+template <typename W, int V, int R> __global__ __launch_bounds__(kThreads) void product_rows(Product p, int team_size)
 {
     constexpr int U = kDepth<R>;
     __shared__ float partial[kThreads / kWarp][R * kRows];
@@ -82,20 +80,17 @@ __global__ __launch_bounds__(kThreads) void product_rows(Product p, int team_siz
     __syncthreads();
     if (!output.exists) return;
     float sum = 0, second_sum = 0;
-    for (int i = warp; i < warp + team_size / kWarp; i++)
-        sum += partial[i][member], second_sum += partial[i][member ^ kRows / 2];
+    for (int i = warp; i < warp + team_size / kWarp; i++) sum += partial[i][member], second_sum += partial[i][member ^ kRows / 2];
     output.finish(p, sum, second_sum);
 }
 
-template <typename W, int V, int R>
-void launch(const Product& p, Stream stream)
+template <typename W, int V, int R> void launch(const Product& p, Stream stream)
 {
     const int teams = ceil_div(p.linear.outputs(), p.linear.gated ? kRows / 2 : kRows), chunks = ceil_div(p.batch, R);
     // Small teams have less to sum up, but a small matrix needs large ones to keep the GPU busy.
     int team_size = kWarp;
     const auto blocks = [&] { return ceil_div(teams, kThreads / team_size); };
-    while (team_size < kThreads && team_size * V * kDepth<R> < p.linear.inputs && blocks() * chunks * R < kEnoughBlocks)
-        team_size *= 2;
+    while (team_size < kThreads && team_size * V * kDepth<R> < p.linear.inputs && blocks() * chunks * R < kEnoughBlocks) team_size *= 2;
     platform::launch(product_rows<W, V, R>, dim3(chunks, blocks()), kThreads, 0, stream, p, team_size);
 }
 

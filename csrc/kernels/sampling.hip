@@ -44,8 +44,7 @@ DS_INLINE Limit find_limit(const float* top, const Cut& cut, int ties)
     int kept = above;
     if (dropped <= allowed)
         while (kept > 0 && (dropped += weight(kept - 1)) <= allowed) kept--;
-    else
-        kept += ties - (allowed > 0 ? min(int(allowed / weight(last)), ties) : 0);
+    else kept += ties - (allowed > 0 ? min(int(allowed / weight(last)), ties) : 0);
     kept = max(max(kept, min(cut.fewest, above + ties)), 1);
     const float lowest = top[min(kept - 1, last)];
     const int reach_it = lowest == top[last] ? above + ties : how_many([&](float score) { return score >= lowest; });
@@ -86,8 +85,14 @@ __global__ __launch_bounds__(kThreads) void keep_top_of_rows(Scores s, Cut cut)
 
 }  // namespace
 
-void penalise(const Scores& s, const Penalty& p, Stream stream) { platform::launch(penalise_rows, dim3(s.batch), kThreads, 0, stream, s, p); }
+void penalise(const Scores& s, const Penalty& p, Stream stream)
+{
+    platform::launch(penalise_rows, dim3(s.batch), kThreads, 0, stream, s, p);
+}
 
-void keep_top(const Scores& s, const Cut& cut, Stream stream) { platform::launch(keep_top_of_rows, dim3(s.batch), kThreads, 0, stream, s, cut); }
+void keep_top(const Scores& s, const Cut& cut, Stream stream)
+{
+    platform::launch(keep_top_of_rows, dim3(s.batch), kThreads, 0, stream, s, cut);
+}
 
 }  // namespace ds_rocm_compat::kernels

@@ -17,8 +17,7 @@ DS_INLINE float warp_sum(float value)
 
 // Sums N values over the lanes that are a multiple of kApart apart, into out[0] to out[N - 1].
 // At each step a lane passes half of its values on, so this takes about N shuffles, and not 5 N.
-template <int kApart, int N, int kDistance = kWarp / 2>
-DS_INLINE void warp_sums(const float (&values)[N], float* out, bool writes = true)
+template <int kApart, int N, int kDistance = kWarp / 2> DS_INLINE void warp_sums(const float (&values)[N], float* out, bool writes = true)
 {
     if constexpr (kDistance < kApart) {
 #pragma unroll
@@ -37,8 +36,7 @@ DS_INLINE void warp_sums(const float (&values)[N], float* out, bool writes = tru
 }
 
 // Gives every thread the block's totals. Each use in a kernel needs a `partial` of its own.
-template <int kWarps, int N>
-DS_INLINE void block_sums(float (&values)[N], float (&partial)[kWarps][N])
+template <int kWarps, int N> DS_INLINE void block_sums(float (&values)[N], float (&partial)[kWarps][N])
 {
     warp_sums<1>(values, partial[threadIdx.x / kWarp]);
     __syncthreads();

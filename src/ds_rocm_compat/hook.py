@@ -1,4 +1,4 @@
-"""Calls our mends when the modules that they mend are imported.
+"""Applies each fix to Python code when the module that it fixes is imported.
 
 This runs at the start of every interpreter, so it imports nothing that Python has not loaded anyway.
 """
@@ -12,22 +12,22 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# A watched module, and ours whose `mend` takes it.
-MENDS = {
-    "op_builder.builder": "adapter.builders",
-    "deepspeed.ops.op_builder.builder": "adapter.builders",
-    "deepspeed.inference.engine": "models.engine",
-    "deepspeed.runtime.hybrid_engine": "models.hybrid",
-    "deepspeed.module_inject.replace_module": "models.injection",
-    "deepspeed.ops.transformer.inference.op_binding.base": "models.pickling",
-    "deepspeed.ops.op_builder.cpu.no_impl": "adapter.no_gpu",
-    "op_builder.cpu.no_impl": "adapter.no_gpu",
-    "deepspeed.ops.transformer.inference.op_binding.residual_add": "adapter.residual_add",
-    "deepspeed.elasticity.utils": "adapter.elastic",
-    "deepspeed.env_report": "adapter.env_report",
-    "torch._inductor.runtime.triton_helpers": "adapter.inductor",
+# By id: our module, and the modules that its `apply` takes. That returns None, or why the fix is not needed.
+_BINDINGS = "deepspeed.ops.transformer.inference.op_binding"
+PYTHON_FIXES = {
+    "rocm-builder": ("builders.routing", "deepspeed.ops.op_builder.builder", "op_builder.builder"),
+    "no-gpu-error": ("builders.no_gpu", "deepspeed.ops.op_builder.cpu.no_impl", "op_builder.cpu.no_impl"),
+    "op-report": ("builders.env_report", "deepspeed.env_report"),
+    "inference-engine": ("models.engine", "deepspeed.inference.engine"),
+    "injected-layers": ("models.injection", "deepspeed.module_inject.replace_module"),
+    "layer-pickling": ("models.pickling", f"{_BINDINGS}.base"),
+    "hybrid-engine": ("models.hybrid", "deepspeed.runtime.hybrid_engine"),
+    "llama-residual": ("fixes.python.residual_add", f"{_BINDINGS}.residual_add"),
+    "elastic-imports": ("fixes.python.elastic", "deepspeed.elasticity.utils"),
+    "inductor-without-gpu": ("fixes.python.inductor", "torch._inductor.runtime.triton_helpers"),
 }
-
+WATCHED = {watched: fix for fix, (_, *modules) in PYTHON_FIXES.items() for watched in modules}
+outcomes: "dict[str, str | None]" = {}
 
 ON = ("", "1", "true", "t", "yes", "y", "on", "enable", "enabled")
 OFF = ("0", "false", "f", "no", "n", "off", "disable", "disabled", "none")
@@ -58,15 +58,16 @@ def arm() -> None:
     if is_armed() or not is_enabled():
         return
     sys.meta_path.insert(0, _Finder)
-    for name in MENDS:
+    for name in WATCHED:
         if name in sys.modules:
-            _mend(name, sys.modules[name])
+            _apply(name, sys.modules[name])
 
 
-def _mend(name: str, module: "ModuleType") -> None:
+def _apply(name: str, module: "ModuleType") -> None:
     # Each watched module has imported torch if there is one. Under pip's build isolation there is not.
     if is_active():
-        __import__(f"{__package__}.{MENDS[name]}", fromlist=["mend"]).mend(module)
+        fix = WATCHED[name]
+        outcomes[fix] = __import__(f"{__package__}.{PYTHON_FIXES[fix][0]}", fromlist=["apply"]).apply(module)
 
 
 class _Finder:
@@ -74,7 +75,7 @@ class _Finder:
 
     @classmethod
     def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in MENDS or name in cls.searching:
+        if name not in WATCHED or name in cls.searching:
             return None
         from importlib.util import find_spec
 
@@ -98,4 +99,4 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self.loader
         self.loader.exec_module(module)
-        _mend(module.__name__, module)
+        _apply(module.__name__, module)

@@ -1,8 +1,51 @@
-"""The ops that are on by default, and the one that is ours."""
+"""All that we know of each op. One that a later DeepSpeed adds is built like any other, with no fix of its own."""
 
-INFERENCE, CORE = "transformer_inference", "inference_core_ops"
-FUSED = "fused_decoder"
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+INFERENCE, CORE, FUSED = "transformer_inference", "inference_core_ops", "fused_decoder"
 MAIN_OPS = (INFERENCE, CORE)
 DEFAULT_OPS = (*MAIN_OPS, FUSED)
-# Whoever builds an op ahead of time wants `init_inference` to need no compiler.
-COMPANIONS = {INFERENCE: FUSED}
+
+
+@dataclass(frozen=True)
+class OpFacts:
+    cases: str = ""  # modules of verify/cases/
+    links: str = ""  # ROCm's libraries, beyond HIP
+    lean: bool = False  # its binding compiles with shims/torch_lite.h
+    on_gpu: bool = True
+    needs: str = ""  # a key of NEEDS in builders/support.py
+    unsupported: str = ""  # the reason
+    left_to_deepspeed: bool = False
+    own_sources: str = ""  # in csrc/, of an op that is not DeepSpeed's
+    companion: str = ""  # built ahead of time with it, so that `init_inference` needs no compiler
+
+
+_ON_CPU = OpFacts(on_gpu=False)
+_FUSED_KERNELS = (f"kernels/{name}.hip" for name in "attention product_columns product_rows sampling steps".split())
+OPS = {
+    INFERENCE: OpFacts("norms rowwise linear softmax attention refusals", "hipblas", lean=True, companion=FUSED),
+    CORE: OpFacts("norms rowwise linear refusals", "hipblas", lean=True),
+    FUSED: OpFacts("decoder sampling", own_sources=" ".join(["shims/fused_decoder/module.cpp", *_FUSED_KERNELS])),
+    **dict.fromkeys(("fused_adam", "fused_lamb", "fused_lion"), OpFacts("optimizers", lean=True)),
+    "quantizer": OpFacts("quantizers"),
+    "fp_quantizer": OpFacts("quantizers", "hipblas hiprand"),
+    "random_ltd": OpFacts("tokens"),
+    **dict.fromkeys(("spatial_inference", "ragged_ops"), OpFacts("tokens", lean=True)),
+    **dict.fromkeys(("transformer", "stochastic_transformer"), OpFacts("training_layer", "hipblas hiprand")),
+    **dict.fromkeys("cpu_adagrad cpu_adam cpu_lion reflow_cpu_adam reflow_cpu_lion pin_memory utils".split(), _ON_CPU),
+    "async_io": OpFacts(on_gpu=False, needs="libaio"),
+    "dc": OpFacts(needs="RCCL", left_to_deepspeed=True),  # it has no kernel to fix, and we have no RCCL to test it with
+    "custom_collective": OpFacts(unsupported="it signals between GPUs in ways that we cannot verify on AMD's"),
+    "cutlass_ops": OpFacts(unsupported="it needs CUTLASS and NVIDIA's dskernels"),
+    "evoformer_attn": OpFacts(unsupported="it needs CUTLASS"),
+    "fused_glu": OpFacts(unsupported="it needs NVIDIA's WMMA and cp.async instructions"),
+    "gds": OpFacts(unsupported="it needs NVIDIA's GPUDirect Storage"),
+    "ragged_device_ops": OpFacts(unsupported="it needs NVIDIA's dskernels"),
+    "sparse_attn": OpFacts(unsupported="it needs Triton 1.0, which has no AMD back end"),
+}
+
+
+def facts_of(name: str) -> OpFacts:
+    return OPS.get(name) or OpFacts(on_gpu="cpu" not in name.split("_"))

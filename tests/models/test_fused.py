@@ -4,7 +4,7 @@ import re
 
 import pytest
 from rig.registries import conda_env
-from rig.rocm_torch import SITE_PACKAGES
+from rig.rocm_torch import site_packages
 from rig.store import call, made
 from stacks import CHECKOUT, CORNERS, NEWEST, OLDEST, TODAY
 
@@ -51,7 +51,7 @@ def coqui_packages():
         )
         call(*pip, *needs.split())
         audio = conda_env("torchaudio-2.6.0", "torchaudio==2.6.0", "pytorch-cpu==2.6.0", "python=3.11")
-        for item in (audio / SITE_PACKAGES).iterdir():
+        for item in site_packages(audio).iterdir():
             if item.name.startswith(("torchaudio", "torio")):
                 (folder / item.name).symlink_to(item)
 

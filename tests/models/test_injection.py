@@ -30,7 +30,7 @@ def test_what_apps_do(stack):
     "stack", [TODAY, *(pytest.param(stack, marks=FULL) for stack in (OLDEST, CLUSTER, NEWEST))], ids=str
 )
 def test_training_and_the_hybrid_engine(stack):
-    stack.check("training")
+    stack.check("training", TORCHDYNAMO_DISABLE=1)  # ZeRO imports code that torch.compile decorates
 
 
 @pytest.mark.parametrize(("stack", "unreadable"), RELEASES, ids=str)
@@ -55,30 +55,33 @@ def run_in_models(stack, code, **settings):
     )
 
 
-@pytest.mark.parametrize(
-    ("fix", "family", "settings"),
-    [("models.injection", "gpt_neox", {"use_parallel_residual": False, "intermediate_size": 256})],
-)
-def test_models_go_wrong_without_the_fix(fix, family, settings):
-    code = f"""
-import ds_rocm_compat.hook as hook
-hook.MENDS = {{watched: ours for watched, ours in hook.MENDS.items() if ours != "{fix}"}}
-from tiny_models import *
-plain, fast = pair("{family}", **{settings})
+def without(fix, stack, code):
+    dropped = f"hook.WATCHED = {{name: each for name, each in hook.WATCHED.items() if each != '{fix}'}}"
+    lines = ["import ds_rocm_compat.hook as hook", dropped, "from tiny_models import *", code]
+    return stack.python("\n".join(lines), cwd=TESTS / "models", DS_ROCM_COMPAT_FUSED=0)
+
+
+def test_a_setting_is_dropped_without_the_fix():
+    code = """
+plain, fast = pair("gpt_neox", use_parallel_residual=False, intermediate_size=256)
 ids = tokens(1, 6)
 print(error(fast(ids.cuda())[0], plain(ids)[0]))
 """
-    assert float(OLDEST.python(code, cwd=TESTS / "models").stdout.split()[-1]) > 0.05
+    assert float(without("injected-layers", OLDEST, code).stdout.split()[-1]) > 0.05
 
 
 def test_llama_fails_its_trial_without_the_residual_fix():
-    code = """
-import ds_rocm_compat.hook as hook
-hook.MENDS = {watched: ours for watched, ours in hook.MENDS.items() if ours != "adapter.residual_add"}
-from tiny_models import *
-pair("llama", num_key_value_heads=4)
-"""
-    assert "layers differ from its own" in NEWEST.python(code, cwd=TESTS / "models", DS_ROCM_COMPAT_FUSED=0).stderr
+    assert (
+        "layers differ from its own" in without("llama-residual", NEWEST, "pair('llama', num_key_value_heads=4)").stderr
+    )
+
+
+def test_the_residual_fix_needs_no_source_text():
+    code = (
+        "import inspect; del inspect.getsource\nimport deepspeed.ops.transformer.inference.op_binding.residual_add as m"
+    )
+    again = "from ds_rocm_compat.fixes.python.residual_add import apply; print(apply(importlib.reload(m)))"
+    assert NEWEST.python(f"import deepspeed, importlib; {code}\n{again}").stdout.endswith("None\n")
 
 
 def test_with_no_gpu_the_cause_is_named():

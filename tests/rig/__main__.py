@@ -24,6 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("tests/rig/run", description="Run COMMAND on a ROCm stack that needs no AMD GPU.")
     parser.add_argument("--rocm", default="6.3", help="6.0 to 6.4, or a folder that holds include/hip")
     parser.add_argument("--torch", default="2.6", help="2.3 to 2.9")
+    parser.add_argument("--python-version", default=rocm_torch.PYTHON, choices=("3.9", rocm_torch.PYTHON))
     parser.add_argument("--deepspeed", default="newest", help="a release on PyPI, newest or none")
     parser.add_argument("--gpu", default="gfx942", type=gpu_list, help="comma-separated archs, or none")
     parser.add_argument("--transformers", help="a release on PyPI or none; default: one that suits DeepSpeed")
@@ -41,7 +42,7 @@ def stack_variables(options: argparse.Namespace) -> dict[str, str]:
         "none" if deepspeed == "none" else environment.suitable_transformers(deepspeed)
     )
     toolchain = rocm.assemble(options.rocm)
-    recipe = (rocm_torch.prepare(options.torch), deepspeed, transformers, options.stock)
+    recipe = (rocm_torch.prepare(options.torch, options.python_version), deepspeed, transformers, options.stock)
     venv = options.venv.absolute() if options.venv else environment.shared(*recipe)
     if not (venv / "pyvenv.cfg").exists():
         environment.create(venv, *recipe)

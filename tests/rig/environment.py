@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from .registries import deepspeed_wheel
-from .rocm_torch import SITE_PACKAGES
+from .rocm_torch import PYTHON, site_packages
 from .store import CHECKOUT, call, digest, made, replace_file
 
 
@@ -34,7 +34,7 @@ def create(folder: Path, torch: Path, deepspeed: str, transformers: str, stock: 
     if deepspeed != "none":
         call(*install, deepspeed_wheel(deepspeed))
     if transformers != "none":
-        replace_file(folder / SITE_PACKAGES / "transformers.pth", f"{_transformers(torch, transformers)}\n")
+        replace_file(site_packages(folder) / "transformers.pth", f"{_transformers(torch, transformers)}\n")
     if not stock:
         call(*install, "--editable", CHECKOUT)
 
@@ -44,4 +44,5 @@ def _transformers(torch: Path, version: str) -> Path:
         # numpy<2 suits every torch here.
         call(torch / "bin/python", "-m", "pip", "install", "--target", folder, f"transformers=={version}", "numpy<2")
 
-    return made(f"pypi/transformers-{version}", install)
+    python = site_packages(torch).parent.name
+    return made(f"pypi/transformers-{version}" + ("" if python == f"python{PYTHON}" else f"-{python}"), install)

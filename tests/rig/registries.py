@@ -16,6 +16,7 @@ PIP = (sys.executable, "-m", "pip")
 def conda_env(name: str, *specs: str) -> Path:
     def install(prefix: Path) -> None:
         import rattler
+        from rattler.exceptions import SolverError
 
         async def solve_and_install() -> None:
             records = await rattler.solve(
@@ -28,7 +29,7 @@ def conda_env(name: str, *specs: str) -> Path:
 
         try:
             asyncio.run(solve_and_install())
-        except rattler.exceptions.SolverError as error:
+        except SolverError as error:
             raise RigError(f"conda-forge cannot supply {', '.join(specs)}: {error}") from None
 
     return made(name, install, stamp=" ".join(specs))

@@ -12,7 +12,7 @@ from .registries import conda_env
 from .store import RIG, RigError, call, digest, made, replace_file
 
 BACKEND = RIG / "torch_backend"
-SITE_PACKAGES = "lib/python3.11/site-packages"
+PYTHON = "3.11"
 RELEASES = {
     "2.3": "2.3.0",
     "2.4": "2.4.1",
@@ -55,14 +55,19 @@ if _torch.cuda.is_available():
 """
 
 
-def prepare(release: str) -> Path:
+def site_packages(prefix: Path) -> Path:
+    return next(path for path in prefix.glob("lib/python3.*/site-packages") if not path.parent.is_symlink())
+
+
+def prepare(release: str, python: str) -> Path:
     """The prefix of an environment with this torch."""
     version = RELEASES.get(release, release)
     if not re.fullmatch(r"2\.\d+\.\d+", version):
         raise RigError(f"--torch takes {', '.join(RELEASES)} or a full version such as 2.3.1")
     numpy = "numpy<2" if version.startswith("2.3.") else "numpy"
-    prefix = conda_env(f"torch-{version}", f"pytorch-cpu=={version}", "python=3.11", "setuptools<80", "pip", numpy)
-    torch = prefix / SITE_PACKAGES / "torch"
+    name = f"torch-{version}" + ("" if python == PYTHON else f"-python-{python}")
+    prefix = conda_env(name, f"pytorch-cpu=={version}", f"python={python}", "setuptools<80", "pip", numpy)
+    torch = site_packages(prefix) / "torch"
     pip = (prefix / "bin/python", "-m", "pip")
     runtime = cpu_runtime.libraries()
     made(f"{prefix.name}/rig/packages", lambda _: call(*pip, "install", *PACKAGES), " ".join(PACKAGES))

@@ -55,6 +55,8 @@ def call(*command: str | Path, cwd: Path | None = None, **env: str) -> str:
         for name, value in os.environ.items()
         if not name.startswith(("DS_BUILD_", "PYTHONPATH", "LD_PRELOAD"))
     }
+    if not os.environ.get("DS_ROCM_RIG_NEWEST"):
+        inherited["PIP_CONSTRAINT"] = str(RIG / "constraints.txt")
     result = subprocess.run(
         command, cwd=cwd, env={**inherited, **env}, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )

@@ -25,23 +25,12 @@ def direct():
 def cpp_extension():
     """Our fixes less those named, built by torch. g++ cannot read HIP's bf16 header, so CXX must be clang."""
     from torch.utils.cpp_extension import load
+    from without import staged
 
-    from ds_rocm_compat.adapter.describe import describe
-    from ds_rocm_compat.recipe import plan
-    from ds_rocm_compat.recipe.data import CSRC
-    from ds_rocm_compat.recipe.stage import stage
-    from ds_rocm_compat.stack import probe
-
-    plan.FIXES = tuple(fix for fix in plan.FIXES if fix.id not in arguments)
-    made = plan.make_plan(probe(), describe(ALL_OPS[name]))
-    stage(made, Path.cwd())
-    for own in made.draft.own_sources:
-        Path(Path(own).name).write_text(f'#include "{own}"\n')
-    os.environ["CPATH"] = os.pathsep.join(
-        [str(CSRC), *map(os.path.abspath, made.op.include_dirs)]
-    )  # hidden from hipify
+    made, includes = staged(name, Path.cwd(), arguments)
+    os.environ["CPATH"] = os.pathsep.join([*includes, "."])  # hidden from hipify
     both = [*made.draft.compile_flags, *made.op.host_flags, "-fclang-abi-compat=17"]
-    sources = [Path(source) for source in made.draft.sources] + [Path(Path(own).name) for own in made.draft.own_sources]
+    sources = [Path("compat" * source.startswith("ds_rocm_compat/"), source) for source in made.draft.sources]
     for index, source in enumerate(sources):  # under plain names, which hipify cannot misplace
         Path(f"unit{index}{source.suffix}").write_text(f'#include "{source.absolute()}"\n')
     return load(

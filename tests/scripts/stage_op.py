@@ -4,17 +4,12 @@ import json
 import sys
 from pathlib import Path
 
-from deepspeed.ops.op_builder.all_ops import ALL_OPS
-
-from ds_rocm_compat.adapter.describe import describe
-from ds_rocm_compat.recipe import plan
-from ds_rocm_compat.recipe.data import CSRC
-from ds_rocm_compat.recipe.stage import stage
-from ds_rocm_compat.stack import probe
+from without import staged
 
 name, folder, *removed = sys.argv[1:]
-plan.FIXES = tuple(fix for fix in plan.FIXES if fix.id not in removed)
-made = plan.make_plan(probe(), describe(ALL_OPS[name]))
-stage(made, Path(folder))
-includes = [f"-I{folder}/{path}" for path in made.op.include_dirs]
-print(json.dumps(["-std=c++17", "-D__HIP_PLATFORM_AMD__=1", f"-I{CSRC}", *includes, *made.draft.compile_flags]))
+made, includes = staged(name, Path(folder), removed)
+print(
+    json.dumps(
+        ["-std=c++17", "-D__HIP_PLATFORM_AMD__=1", *(f"-I{path}" for path in includes), *made.draft.compile_flags]
+    )
+)

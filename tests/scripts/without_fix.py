@@ -2,11 +2,9 @@
 
 import sys
 
-from ds_rocm_compat.cli import main
-from ds_rocm_compat.recipe import plan
+from without import drop_fixes
 
-removed = sys.argv.pop(1)
-assert any(fix.id == removed for fix in plan.FIXES)
-needing_it = ["unreached-code"] if removed.endswith("entry-points") else []
-plan.FIXES = tuple(fix for fix in plan.FIXES if fix.id not in (removed, *needing_it))
+from ds_rocm_compat.cli import main
+
+drop_fixes([sys.argv.pop(1)])
 sys.exit(main())

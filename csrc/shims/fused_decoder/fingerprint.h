@@ -39,8 +39,7 @@ private:
 
     void add(const void* address) { add(reinterpret_cast<uint64_t>(address)); }
 
-    template <typename Body>
-    void each(PyObject* dict, Body body)
+    template <typename Body> void each(PyObject* dict, Body body)
     {
         PyObject *key, *item;
         visit(dict);

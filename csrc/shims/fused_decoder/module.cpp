@@ -10,9 +10,8 @@ Linear unpack_linear(PyObject* tuple)
 {
     Linear l;
     Matrix &a = l.parts[0], &b = l.parts[1], &c = l.parts[2];
-    unpack(tuple, "i(KKfp)((KKi)(KKi)(KKi))ipip", l.type, l.norm.gain, l.norm.shift, l.norm.epsilon, l.norm.centred,
-           a.weight, a.bias, a.outputs, b.weight, b.bias, b.outputs, c.weight, c.bias, c.outputs,
-           l.inputs, l.inputs_first, l.activation, l.gated);
+    unpack(tuple, "i(KKfp)((KKi)(KKi)(KKi))ipip", l.type, l.norm.gain, l.norm.shift, l.norm.epsilon, l.norm.centred, a.weight, a.bias,
+           a.outputs, b.weight, b.bias, b.outputs, c.weight, c.bias, c.outputs, l.inputs, l.inputs_first, l.activation, l.gated);
     return l;
 }
 
@@ -22,9 +21,8 @@ Layer unpack_layer(PyObject* tuple)
     Heads& h = layer.heads;
     Norm &q = h.query_norm, &k = h.key_norm;
     PyObject* linears[kStages];
-    unpack(tuple, "(OOOO)iiifi(KKfp)(KKfp)i", linears[kQkv], linears[kProjection], linears[kUp], linears[kDown],
-           h.queries, h.keys, h.size, h.scale, h.norm_type,
-           q.gain, q.shift, q.epsilon, q.centred, k.gain, k.shift, k.epsilon, k.centred, layer.window);
+    unpack(tuple, "(OOOO)iiifi(KKfp)(KKfp)i", linears[kQkv], linears[kProjection], linears[kUp], linears[kDown], h.queries, h.keys, h.size,
+           h.scale, h.norm_type, q.gain, q.shift, q.epsilon, q.centred, k.gain, k.shift, k.epsilon, k.centred, layer.window);
     std::transform(linears, linears + kStages, layer.linears, unpack_linear);
     return layer;
 }
@@ -73,10 +71,10 @@ PyObject* step(PyObject* arguments)
     PyObject *capsule, *groups, *blas;
     Step s;
     Frequencies& f = s.frequencies;
-    unpack(arguments, "Oii(Ki)(Ki)ppK(KKii)(KifKi)(KiL)OO(Ki)K", capsule, s.batch, s.past_tokens, s.input.data, s.input.type,
-           s.output.data, s.output.type, s.every_layer, s.normalises, s.scratch, s.rotary.cos, s.rotary.sin, s.rotary.type, s.rotary.batch_stride,
-           f.frequencies.data, f.frequencies.type, f.scale, f.positions, f.position_stride,
-           s.mask.data, s.mask.element_size, s.mask.batch_stride, groups, blas, s.operand.data, s.operand.type, s.stream);
+    unpack(arguments, "Oii(Ki)(Ki)ppK(KKii)(KifKi)(KiL)OO(Ki)K", capsule, s.batch, s.past_tokens, s.input.data, s.input.type, s.output.data,
+           s.output.type, s.every_layer, s.normalises, s.scratch, s.rotary.cos, s.rotary.sin, s.rotary.type, s.rotary.batch_stride,
+           f.frequencies.data, f.frequencies.type, f.scale, f.positions, f.position_stride, s.mask.data, s.mask.element_size,
+           s.mask.batch_stride, groups, blas, s.operand.data, s.operand.type, s.stream);
     s.cache = unpack_list(groups, unpack_group);
     const Stack& stack = stack_in(capsule);
     if (blas == Py_None) {

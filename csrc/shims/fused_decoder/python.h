@@ -20,14 +20,12 @@ inline Owned owned(PyObject* object)
 }
 
 // As PyArg_ParseTuple, whose `K` also fills a pointer, and whose `i` an enum.
-template <typename... Targets>
-void unpack(PyObject* tuple, const char* format, Targets&... targets)
+template <typename... Targets> void unpack(PyObject* tuple, const char* format, Targets&... targets)
 {
     if (!PyArg_ParseTuple(tuple, format, &targets...)) throw PythonError();
 }
 
-template <typename Item>
-std::vector<Item> unpack_list(PyObject* list, Item (*unpack_item)(PyObject*))
+template <typename Item> std::vector<Item> unpack_list(PyObject* list, Item (*unpack_item)(PyObject*))
 {
     const Owned tuple = owned(PySequence_Tuple(list));
     std::vector<Item> items;
@@ -35,8 +33,7 @@ std::vector<Item> unpack_list(PyObject* list, Item (*unpack_item)(PyObject*))
     return items;
 }
 
-template <PyObject* (*function)(PyObject*)>
-PyObject* exported(PyObject*, PyObject* arguments)
+template <PyObject* (*function)(PyObject*)> PyObject* exported(PyObject*, PyObject* arguments)
 {
     try {
         return function(arguments);

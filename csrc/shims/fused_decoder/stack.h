@@ -35,7 +35,7 @@ struct Step {
     int every_layer;
     int normalises;  // the last of them, with the stack's final norm
     float* scratch;
-    Rotary rotary;            // optional
+    Rotary rotary;  // optional
     Frequencies frequencies;  // optional, in its place
     Mask mask;
     std::vector<CacheGroup> cache;
@@ -46,7 +46,8 @@ struct Step {
 
 class Stack {
 public:
-    Stack(std::vector<Layer> layers, Norm final_norm) : layers_(std::move(layers)), final_norm_(final_norm), width_(layers_.at(0).linears[kQkv].inputs)
+    Stack(std::vector<Layer> layers, Norm final_norm)
+        : layers_(std::move(layers)), final_norm_(final_norm), width_(layers_.at(0).linears[kQkv].inputs)
     {
         for (const Layer& layer : layers_)
             for (const Linear& linear : layer.linears) widest_ = std::max(widest_, linear.outputs());
@@ -63,7 +64,8 @@ public:
     {
         const int64_t each = room(step.batch);
         float *hidden = step.scratch, *inner = hidden + each, *attended = inner + each, *table = attended + each, *workspace = table + each;
-        const Rotary rotary = step.frequencies.positions ? make_rotary(step.frequencies, step.batch, layers_[0].heads.size, table, step.stream) : step.rotary;
+        const Rotary rotary =
+            step.frequencies.positions ? make_rotary(step.frequencies, step.batch, layers_[0].heads.size, table, step.stream) : step.rotary;
         widen(step.input, hidden, step.batch * width_, step.stream);
         int index = 0;
         for (const CacheGroup& group : step.cache) {
@@ -73,7 +75,8 @@ public:
                 const auto product = [&](Stage stage, const float* x, float* out, Array copy = {}) {
                     compute(step, index, stage, {layer.linears[stage], step.batch, x, out, out == hidden, copy});
                 };
-                const int64_t bytes = int64_t(step.batch) * layer.heads.keys * group.capacity * layer.heads.padded_size() * size_of(group.type);
+                const int64_t bytes =
+                    int64_t(step.batch) * layer.heads.keys * group.capacity * layer.heads.padded_size() * size_of(group.type);
                 const int first = layer.window ? std::max(group.begin, group.end + 1 - layer.window) : group.begin;
                 const Cache cache{keys, keys + bytes, group.type, group.capacity, first, group.end};
                 Mask mask = step.mask;

@@ -6,12 +6,11 @@ import hashlib
 import re
 from pathlib import Path
 
-from ..recipe import catalog
-from ..recipe.data import CSRC, RECIPE
-from ..recipe.op import Op, read_with_headers
-from ..stack import Stack
+from ..fixes.catalog import FIXES
+from ..sources import CSRC, OURS, Op, read_with_headers
+from ..system.stack import Stack
 
-_OUR_FILE = re.compile(r"\bds_rocm_compat/[\w/]+\.\w+")
+_PACKAGE = Path(__file__).parent.parent
 
 
 def key_of(stack: Stack, op: Op) -> str:
@@ -20,11 +19,10 @@ def key_of(stack: Stack, op: Op) -> str:
     cpu = cpu_features() if any(flag.endswith("=native") for group in flags for flag in group) else ""
     torch = (stack.torch, stack.torch_commit, stack.torch_hip, stack.abi_flags, stack.python_abi)
     total = hashlib.sha256(repr((op.name, op.import_name, op.sources, op.include_dirs, flags, torch, cpu)).encode())
-    edits = "\n".join(edit.text() for fix in catalog.FIXES if fix.concerns(op) for edit in fix.edits)
-    ours = read_with_headers(_OUR_FILE.findall(edits), ("",), CSRC.joinpath)
-    # The catalog counts through the edits that it makes to this op.
-    recipe = [path for path in RECIPE.rglob("*.py") if path != RECIPE / "catalog.py"]
-    code = {str(path.relative_to(RECIPE)): path.read_text(encoding="utf-8") for path in recipe}
+    edits = "\n".join(edit.text() for fix in FIXES if fix.concerns(op) for edit in fix.edits)
+    ours = read_with_headers(re.findall(rf"\b{OURS}([\w/]+\.\w+)", edits), (), CSRC.joinpath)
+    recipe = [*(_PACKAGE / "build").rglob("*.py"), _PACKAGE / "fixes/edits.py"]
+    code = {str(path.relative_to(_PACKAGE)): path.read_text(encoding="utf-8") for path in recipe}
     for files in (op.files, ours, code, {"": edits}):
         for name, text in sorted(files.items()):
             total.update(f"{name}\0{len(text)}\0{text}".encode())

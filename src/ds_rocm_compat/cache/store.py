@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..archs import covers
 from ..messages import say
+from ..system.archs import covers
 from . import folders
 from .entry import Label, prefix, read_label, seal
 

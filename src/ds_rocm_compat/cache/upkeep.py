@@ -11,8 +11,8 @@ from pathlib import Path
 
 from .entry import Label, label_in, read_unnoticed
 from .folders import Folder
+from .locks import is_held, sweep
 from .store import DAY, entries_in
-from .turns import is_held, sweep
 
 _OUR_STEM = re.compile(r"\w+-[0-9a-f]{20}-[0-9a-f]{12}")
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 
-from ..adapter.installed import stdout_to_stderr
+from ..builders.installed import stdout_to_stderr
 from ..messages import CompatError, say
 from . import bench, build, cache, doctor, fixes, verify
-from .common import UsageError
+from .common import UsageError, version_of
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ds-rocm-compat", description="Makes DeepSpeed's compiled ops work on AMD GPUs.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version_of(parser.prog)}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (build, verify, bench, doctor, fixes, cache):
         command = commands.add_parser(
@@ -26,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    options = _parser().parse_args()
+    options, report = _parser().parse_args(), {"version": version_of("ds-rocm-compat")}
     try:
         with stdout_to_stderr():
             result = options.module.run(options)
@@ -35,9 +36,9 @@ def main() -> int:
     except (CompatError, OSError) as error:
         say(str(error))
         if options.json:
-            print(json.dumps({"ok": False, "error": str(error)}))
+            print(json.dumps({"ok": False, "error": str(error), **report}))
         return 1
     except KeyboardInterrupt:
         return 130
-    print(json.dumps(result, indent=1) if options.json else "\n".join(options.module.as_text(result)))
+    print(json.dumps(result | report, indent=1) if options.json else "\n".join(options.module.as_text(result)))
     return 0 if result["ok"] else 1

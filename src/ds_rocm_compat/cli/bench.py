@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
-from ..adapter.installed import builders
+from ..builders.installed import builders
 from ..messages import CompatError, say
 from .common import UsageError, enabled_stack, machine, require_gpu
 
@@ -30,28 +30,23 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     import deepspeed
     import torch
 
-    from .. import bench
     from ..models import fused
+    from . import timing
 
     try:
-        plain = bench.random_model({**bench.MODELS["xtts"], "n_layer": options.layers}, torch.float32)
-        engine = deepspeed.init_inference(bench.twin(plain), dtype=torch.float32, replace_with_kernel_inject=True)
+        plain = timing.random_model({**timing.XTTS, "n_layer": options.layers}, torch.float32)
+        engine = deepspeed.init_inference(timing.twin(plain), dtype=torch.float32, replace_with_kernel_inject=True)
         models = {"plain": plain, "accelerated": engine.module}
         say("timing")
-        slowest = max(bench.contest_of(models, bench.time_forward, bench.Work(tokens=1), rounds=1).values())
-        work = bench.Work(tokens=max(1, min(bench.Work.tokens, int(ROUND_MILLISECONDS / slowest))))
+        slowest = max(timing.contest_of(models, timing.time_forward, timing.Work(tokens=1), rounds=1).values())
+        work = timing.Work(tokens=max(1, min(timing.Work.tokens, int(ROUND_MILLISECONDS / slowest))))
         rounds = 5 if slowest < ROUND_MILLISECONDS else 1
-        timers = {"forward": bench.time_forward, "generate": bench.time_generate}
-        times = {name: bench.contest_of(models, timer, work, rounds) for name, timer in timers.items()}
+        timers = {"forward": timing.time_forward, "generate": timing.time_generate}
+        times = {name: timing.contest_of(models, timer, work, rounds) for name, timer in timers.items()}
     except torch.cuda.OutOfMemoryError:
         raise CompatError("The GPU has too little free memory. Close other programs, or pass --layers 8.") from None
     results = [
-        {
-            "work": name,
-            "plain_ms": ms["plain"],
-            "accelerated_ms": ms["accelerated"],
-            "speedup": ms["plain"] / ms["accelerated"],
-        }
+        {"work": name, "speedup": ms["plain"] / ms["accelerated"], **{f"{who}_ms": ms[who] for who in ms}}
         for name, ms in times.items()
     ]
     model = f"GPT-2, {options.layers} layers of 1024, fp32, a prompt of {work.prompt} tokens"

@@ -6,23 +6,20 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from .. import archs, build
-from ..adapter.describe import describe, is_built_by_us
-from ..adapter.installed import builders
-from ..adapter.support import obstacle
+from ..builders.describe import is_built_by_us
+from ..builders.installed import builders
+from ..builders.loading import request_of
+from ..builders.support import why_unsupported
 from ..messages import CompatError
-from ..ops import COMPANIONS, DEFAULT_OPS
+from ..ops import DEFAULT_OPS, facts_of
+from ..system import archs
 from .common import UsageError, chosen_ops, enabled_stack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"default: {', '.join(DEFAULT_OPS)}")
-    parser.add_argument(
-        "--arch",
-        action="append",
-        default=[],
-        help="such as gfx942,gfx1100; default: PYTORCH_ROCM_ARCH, else this machine's",
-    )
+    default = "default: PYTORCH_ROCM_ARCH, else this machine's"
+    parser.add_argument("--arch", action="append", default=[], help=f"such as gfx942,gfx1100; {default}")
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -33,13 +30,10 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     enabled_stack()
     known = {name: builder for name, builder in builders().items() if is_built_by_us(builder)}
     names = chosen_ops(options.ops, known)
-    chosen = [known[name] for name in dict.fromkeys(names + [COMPANIONS[name] for name in names if name in COMPANIONS])]
-    if reason := next(filter(None, map(obstacle, chosen)), None):
+    names = list(dict.fromkeys(names + [companion for name in names if (companion := facts_of(name).companion)]))
+    if reason := next(filter(None, map(why_unsupported, names)), None):
         raise CompatError(reason)
-    libraries = {
-        op.name: str(build.fill_cache(op, (requested or archs.targets()) if op.on_gpu else ()))
-        for op in map(describe, chosen)
-    }
+    libraries = {name: str(request_of(known[name], requested or None).fill_cache()) for name in names}
     return {"ok": True, "libraries": libraries}
 
 

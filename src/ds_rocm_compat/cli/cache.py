@@ -49,11 +49,7 @@ def _remove(folder: folders.Folder, listed: list[upkeep.Listed], options: argpar
         if idle := sum(entry.idle_days >= options.days for entry in listed if entry not in chosen):
             say(f"keeping {idle} old entries in {folder.root}, which others may use. `cache remove` takes them by name")
     else:
-        chosen = [
-            entry
-            for entry in listed
-            if options.action == "clear" or any(_is_named(entry, name) for name in options.names)
-        ]
+        chosen = [entry for entry in listed if not options.names or any(_is_named(entry, n) for n in options.names)]
     upkeep.remove(folder, chosen)
     return chosen
 

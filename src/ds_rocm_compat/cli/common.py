@@ -9,7 +9,7 @@ from typing import Any
 from .. import hook
 from ..messages import CompatError
 from ..ops import DEFAULT_OPS
-from ..stack import Stack, probe
+from ..system.stack import Stack, probe
 
 
 class UsageError(Exception):
@@ -49,10 +49,10 @@ def machine() -> dict[str, Any]:
         "torch": str(torch.__version__),
         "hip": torch.version.hip,
         "deepspeed": sys.modules["deepspeed"].__version__,
-        "transformers": _version("transformers"),
-        "ds_rocm_compat": _version("ds-rocm-compat") if hook.is_armed() else "off",
+        "transformers": version_of("transformers"),
+        "ds_rocm_compat": version_of("ds-rocm-compat") if hook.is_armed() else "off",
     }
 
 
-def _version(name: str) -> str:
+def version_of(name: str) -> str:
     return next((found.version for found in importlib.metadata.distributions(name=name)), "not installed")

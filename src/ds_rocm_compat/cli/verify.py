@@ -6,11 +6,10 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from ..adapter.installed import builders
+from ..builders.installed import builders
 from ..messages import say
-from ..ops import DEFAULT_OPS
+from ..ops import DEFAULT_OPS, OPS
 from ..verify import report
-from ..verify.registry import checked_ops
 from ..verify.runner import Result, run_op
 from .common import chosen_ops, machine, require_gpu
 
@@ -26,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     require_gpu("verify")
     known = builders()
-    checked = [name for name in checked_ops() if name in known]
+    checked = [name for name, facts in OPS.items() if facts.cases and name in known]
     names = chosen_ops(options.ops, [*checked, "all"])
     results = [result for name in (checked if "all" in names else names) for result in _verify(known[name], options)]
     return {"machine": machine(), "full": options.full, "seed": options.seed, **report.summarise(results)}

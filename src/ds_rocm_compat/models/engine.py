@@ -1,4 +1,7 @@
-"""Chooses a model's route before DeepSpeed's InferenceEngine changes anything, and keeps the engine from harming it."""
+"""Chooses a model's route before the inference engine changes anything, and keeps the engine from harming it.
+
+Without it: unset weights after `checkpoint=`, and errors that grow with the length of the text.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from .stack import TYPES, Unsupported
 from .twins import compute_meta_buffers
 
 
-def mend(module: ModuleType) -> None:
+def apply(module: ModuleType) -> None:
     engine_class = module.InferenceEngine
     initialise, convert = engine_class.__init__, engine_class._convert_to_dtype
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..adapter.loading import FusedBuilder
+from ..builders.loading import OwnBuilder
 from ..messages import CompatError, say
 from . import sampling
 from .bound import BoundMethod
@@ -80,7 +80,7 @@ class FusedForward(BoundMethod):
         plan, family = self._plan, family_of(body)
         if family and not (plan and plan.is_current(body)):
             try:
-                self._plan = plan = Plan(FusedBuilder().load(), family, body)
+                self._plan = plan = Plan(OwnBuilder().load(), family, body)
             except CompatError as error:
                 self.turn_off(f"the fused kernels are not available. {error}")
                 return None
@@ -98,11 +98,8 @@ class FusedForward(BoundMethod):
         if ours is None:
             self.turn_off(f"the fused kernels failed ({failure})")
             return result
-        mask, past, allowed = (
-            step.given.get("attention_mask"),
-            step.past,
-            allowed_difference([stack.dtype, step.autocast], ALLOWED_IN_FP32),
-        )
+        mask, past = step.given.get("attention_mask"), step.past
+        allowed = allowed_difference([stack.dtype, step.autocast], ALLOWED_IN_FP32)
         real = slice(None) if mask is None else mask[:, -1].bool().cpu()  # a padding token's result has no meaning
         ours, theirs = ours[real], result[0].float().cpu()[real]
         if len(theirs) and theirs.isfinite().all():

@@ -1,7 +1,6 @@
 """Makes the hybrid engine generate with the model's own modules, and by the fused route where that fits.
 
-Upstream builds a second set of layers on the weights in training. They get none of the checks that `init_inference`'s
-do, and reshape the model's own weights.
+Without it: NaN under ZeRO-3, wrong beams, and weights that `initialize` has reshaped.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ from .bound import is_enabled
 ZERO_HOOKS = ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")  # the second wraps some of them
 
 
-def mend(module: ModuleType) -> None:
+def apply(module: ModuleType) -> None:
     engine_class = module.DeepSpeedHybridEngine
     create = engine_class.create_inference_module
 

@@ -1,4 +1,7 @@
-"""Lets DeepSpeed replace a model's blocks with its layers only where they are shown to be equal."""
+"""Lets DeepSpeed replace a model's blocks with its layers only where they are shown to be equal.
+
+Without it: wrong results for many settings, with padding, beams or threads, and with transformers 4.53 and later.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ IMPORTERS = (UPSTREAM, "deepspeed", "deepspeed.module_inject", "deepspeed.infere
 _replace_block: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("replace", default=None)
 
 
-def mend(module: ModuleType) -> None:
+def apply(module: ModuleType) -> None:
     replace_layers, replace_module = module.replace_transformer_layer, module.replace_module
 
     @functools.wraps(replace_module)

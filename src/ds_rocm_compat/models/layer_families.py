@@ -8,7 +8,7 @@ from typing import Any
 
 from .stack import require
 
-# The numbers of `Activation` in csrc/ds_rocm_compat/inference/rowwise.h. DeepSpeed's own GELU is the tanh one.
+# The numbers of `Activation` in csrc/shims/transformer_inference/rowwise.h. DeepSpeed's own GELU is the tanh one.
 TANH_GELUS = dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), 1)
 ACTIVATIONS = {**TANH_GELUS, "relu": 2, "gelu": 5}
 

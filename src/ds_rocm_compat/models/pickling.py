@@ -1,4 +1,7 @@
-"""Lets DeepSpeed's layers be pickled. They hold functions of the op, which pickle cannot name."""
+"""Lets DeepSpeed's layers, which hold functions of the op, be pickled.
+
+Without it: `cannot pickle 'PyCapsule' object`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def _find(name: str) -> Any:
     return getattr(base(None).inference_module, name)  # which loads the op
 
 
-def mend(module: ModuleType) -> None:
+def apply(module: ModuleType) -> None:
     def __getstate__(op: Any) -> dict[str, Any]:
         def is_of_the_op(value: Any) -> bool:
             return type(value) is BuiltinFunctionType and getattr(op.inference_module, value.__name__, None) is value

@@ -43,11 +43,8 @@ def require_blocks_as_configured(family: LayerFamily, body: Any) -> None:
 def _description(module: nn.Module) -> object:
     settings = {name: value for name, value in vars(module).items() if type(value) in (bool, int, float, str)}
     weights = {name: (type(weight), weight.shape) for name, weight in module.named_parameters(recurse=False)}
-    return (
-        type(module),
-        weights,
-        {name: settings[name] for name in settings if name[0] != "_" and name not in NOT_SETTINGS},
-    )
+    public = {name: settings[name] for name in settings if name[0] != "_" and name not in NOT_SETTINGS}
+    return type(module), weights, public
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapter.loading import FusedBuilder
+from ..builders.loading import OwnBuilder
 from . import scores as kernels
 from .blocks import is_library_code
 from .bound import BoundMethod
@@ -97,7 +97,7 @@ def _by_torch(group: Sequence[Any], text: Tensor, scores: Tensor) -> Tensor:
 
 
 def _by_kernels(group: Sequence[Any], text: Tensor, scores: Tensor) -> Tensor:
-    given, module = vars(group[0]) | vars(group[-1]), FusedBuilder().load()
+    given, module = vars(group[0]) | vars(group[-1]), OwnBuilder().load()
     if "top_k" in given:
         return kernels.keep_top(module, scores, given["top_k"], given.get("top_p"), given.get("min_tokens_to_keep", 1))
     return kernels.penalise(module, scores, text, given.get("penalty", 1), given.get("temperature", 1))

@@ -9,23 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..ops import OPS
+
 FLOATS = ("fp32", "fp16", "bf16")
 UNTYPED = ("-",)
 RANDOM_SHAPES = 6
-CASE_MODULES = (
-    "norms",
-    "rowwise",
-    "linear",
-    "softmax",
-    "attention",
-    "refusals",
-    "optimizers",
-    "quantizers",
-    "tokens",
-    "training_layer",
-    "decoder",
-    "sampling",
-)
 Shape = tuple[Any, ...]
 Body = Callable[..., None]
 
@@ -82,18 +70,9 @@ def check(
     return register
 
 
-def _all_checks() -> list[Check]:
-    for name in CASE_MODULES:
-        importlib.import_module(f"{__package__}.cases.{name}")
-    return _checks
-
-
-def checked_ops() -> list[str]:
-    return list(dict.fromkeys(item.op for item in _all_checks()))
-
-
 def cases_of(op: str, full: bool, seed: int) -> Iterator[Case]:
-    for item in _all_checks():
+    modules = [importlib.import_module(f"{__package__}.cases.{name}").__name__ for name in OPS[op].cases.split()]
+    for item in (item for module in modules for item in _checks if item.body.__module__ == module):
         if item.op != op:
             continue
         for dtype in item.dtypes:

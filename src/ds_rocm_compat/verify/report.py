@@ -38,14 +38,8 @@ def as_text(summary: dict[str, Any]) -> Iterable[str]:
     yield line("op", "function", "dtype", "cases", "worst error", "")
     for row in summary["functions"]:
         error = "-" if row["worst_error"] is None else f"{row['worst_error']:.1e}"
-        yield line(
-            row["op"],
-            row["function"],
-            row["dtype"],
-            row["cases"],
-            error,
-            f"{row['failed']} FAILED" if row["failed"] else "ok",
-        )
+        verdict = f"{row['failed']} FAILED" if row["failed"] else "ok"
+        yield line(row["op"], row["function"], row["dtype"], row["cases"], error, verdict)
     for failure in summary["failures"][:20]:
         yield "{op} {function} {dtype} {case}: {status}: {detail}".format(**failure)
     yield f"{len(summary['failures'])} of {summary['cases']} cases failed"

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..build import import_library
+from ..build.pipeline import import_library
 from .registry import Case, cases_of
 from .trial import Mismatch, Trial
 

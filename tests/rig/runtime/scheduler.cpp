@@ -3,6 +3,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <random>
+#include <vector>
 
 #include "runtime.h"
 
@@ -147,12 +150,17 @@ void run_grid(const Kernel& launched, Dim3 grid, Dim3 block, void** arguments, s
     kernel_arguments = arguments;
     abandoned = false;
     describe_launch(grid, block);
-    for (block_id.z = 0; block_id.z < grid.z; block_id.z++)
-        for (block_id.y = 0; block_id.y < grid.y; block_id.y++)
-            for (block_id.x = 0; block_id.x < grid.x && !abandoned; block_id.x++) {
-                reset_shared_memory(launched, dynamic_shared);
-                run_block(block);
-            }
+    // A GPU promises no order. With DS_ROCM_RIG_SHUFFLE=SEED, neither do we.
+    static const char* const seed = getenv("DS_ROCM_RIG_SHUFFLE");
+    static std::mt19937 random(seed ? atoi(seed) : 0);
+    std::vector<uint64_t> order(uint64_t(grid.x) * grid.y * grid.z);
+    std::iota(order.begin(), order.end(), 0);
+    if (seed) std::shuffle(order.begin(), order.end(), random);
+    for (auto index = order.begin(); index != order.end() && !abandoned; index++) {
+        block_id = {uint32_t(*index % grid.x), uint32_t(*index / grid.x % grid.y), uint32_t(*index / grid.x / grid.y)};
+        reset_shared_memory(launched, dynamic_shared);
+        run_block(block);
+    }
 }
 
 bool is_private_memory(const void* address)

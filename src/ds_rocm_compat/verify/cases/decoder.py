@@ -43,6 +43,7 @@ STYLES = {
     "mistral": "rms gated rotary SILU window padding",
 }
 LAYERS = 2
+BY_TORCH = " with torch's products"
 # Width, inner width, heads, key heads, head size, batch, past tokens, style.
 SHAPES = Shapes(
     quick=[
@@ -53,6 +54,7 @@ SHAPES = Shapes(
         (32, 32, 2, 1, 256, 1, 200, "mistral"),
         (32, 32, 2, 2, 64, 2, 700, "gpt2 padded"),  # split over blocks
         (32, 32, 14, 2, 128, 4, 400, "qwen"),  # and heads share their reads of the keys
+        *((72, 1100, 4, 2, 16, 7, 9, style + BY_TORCH) for style in ("gpt2", "qwen")),
     ],
     sweep=[
         *((32, 32, 2, 1, size, 2, 20, "qwen") for size in (2, 4, 8, 10, 24, 32, 40, 80, 96, 128, 160, 192, 254)),
@@ -76,7 +78,6 @@ SHAPES = Shapes(
         random.choice(list(STYLES)),
     ),
 )
-LARGE_BATCHES = Shapes([(72, 1100, 4, 2, 16, 7, 9, style) for style in ("gpt2", "qwen")])
 
 
 def random_layer(t: Trial, width: int, inner: int, heads: int, key_heads: int, size: int, features: list[str]) -> Layer:
@@ -143,9 +144,11 @@ def rotated(heads: Tensor, rotary: list[Tensor]) -> Tensor:
     return heads * rotary[0][:, None] + torch.cat([-second, first], -1) * rotary[1][:, None] if rotary else heads
 
 
-def run_layers(t: Trial, shape: tuple[Any, ...], by_torch: bool) -> None:
-    width, inner, heads, key_heads, size, batch, past, style = shape
-    features = STYLES[style].split()
+@check(FUSED, "step", SHAPES)
+def next_token(
+    t: Trial, width: int, inner: int, heads: int, key_heads: int, size: int, batch: int, past: int, style: str
+) -> None:
+    features, by_torch = STYLES[style.removesuffix(BY_TORCH)].split(), style.endswith(BY_TORCH)
     layers = [random_layer(t, width, inner, heads, key_heads, size, features) for _ in range(LAYERS)]
     if "window" in features:
         layers[0] = dataclasses.replace(layers[0], window=past * 7 // 8 + 1)
@@ -197,17 +200,3 @@ def run_layers(t: Trial, shape: tuple[Any, ...], by_torch: bool) -> None:
         hidden = normed(final_norm, hidden) if index == LAYERS - 1 else hidden
         t.expect(states[index], hidden.float(), slack)
     t.expect(last[0], hidden, max(slack, 1))
-
-
-@check(FUSED, "step", SHAPES)
-def next_token(
-    t: Trial, width: int, inner: int, heads: int, key_heads: int, head_size: int, batch: int, past: int, style: str
-) -> None:
-    run_layers(t, (width, inner, heads, key_heads, head_size, batch, past, style), by_torch=False)
-
-
-@check(FUSED, "step", LARGE_BATCHES)
-def next_token_with_torchs_products(
-    t: Trial, width: int, inner: int, heads: int, key_heads: int, head_size: int, batch: int, past: int, style: str
-) -> None:
-    run_layers(t, (width, inner, heads, key_heads, head_size, batch, past, style), by_torch=True)

@@ -79,3 +79,12 @@ def allocate_view_on(t: Trial) -> None:
 def allocate_view_like(t: Trial) -> None:
     buffer = t.random(40)
     t.expect(t.call((3, 5), (5, 1), t.random(1), buffer, 8 * t.dtype.itemsize), buffer[8:23].view(3, 5), slack=0)
+
+
+@check("random_ltd", "token_gather", Shapes([(9,), (-1,)]), ("fp16",))
+def index_out_of_range(t: Trial, index: int) -> None:
+    x, indices = t.random(1, 9, 8), torch.tensor([[0, index]], dtype=torch.int32)
+    calls = {"token_gather": (x, indices, True), "token_scatter_": (x, t.random(1, 2, 8), indices, True)}
+    for function, arguments in {**calls, "mask_gather_bert": (t.random(1, 1, 9, 9), indices[None])}.items():
+        with t.raises("from 0 to 8"):
+            t.call(*arguments, function=function)

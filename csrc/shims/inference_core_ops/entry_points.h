@@ -1,0 +1,134 @@
+// Included just before core_ops.cpp defines its module. Each function checks its arguments, and runs
+// DeepSpeed's kernel where that is right, and otherwise our own or torch's.
+#pragma once
+
+#include "../norms.h"
+
+namespace ds_rocm_compat::core_ops {
+
+using Optional = std::optional<Tensor>;
+
+inline void normalise(const char* function, Tensor& output, const Optional& sum_output, Tensor& input, const Optional& residual,
+                      Tensor& gamma, const Optional& beta, float epsilon)
+{
+    const Call call(function, input);
+    const NormTensors t{.output = call.like_input(output, "output"),
+                        .sum_output = sum_output ? call.like_input(*sum_output, "the residual output") : Tensor(),
+                        .input = call.input(),
+                        .residual = residual ? call.like_input(*residual, "residual") : Tensor(),
+                        .gamma = call.per_column(gamma, "gamma"),
+                        .beta = beta ? call.per_column(*beta, "beta") : Tensor()};
+    run_norm(call, t, epsilon, [](const auto& n) {
+        if (n.sum_output)
+            launch_fused_pre_ln(n.output, n.sum_output, n.input, n.residual, n.gamma, n.beta, n.epsilon, n.rows, n.width, stream());
+        else if (n.residual) launch_fused_post_ln(n.output, n.input, n.residual, n.gamma, n.beta, n.epsilon, n.rows, n.width, stream());
+        else launch_fused_ln(n.output, n.input, n.gamma, n.beta, n.epsilon, n.rows, n.width, stream());
+    });
+    write_back(output, t.output);
+    if (sum_output) write_back(*sum_output, t.sum_output);
+}
+
+inline void layer_norm(Tensor& output, Tensor& input, Tensor& gamma, Tensor& beta, float epsilon)
+{
+    normalise("layer_norm", output, {}, input, {}, gamma, beta, epsilon);
+}
+
+inline void post_layer_norm(Tensor& output, Tensor& input, Tensor& residual, Tensor& gamma, Tensor& beta, float epsilon)
+{
+    normalise("post_layer_norm", output, {}, input, residual, gamma, beta, epsilon);
+}
+
+inline void pre_layer_norm(Tensor& sum_output, Tensor& output, Tensor& input, Tensor& residual, Tensor& gamma, Tensor& beta, float epsilon)
+{
+    normalise("pre_layer_norm", output, sum_output, input, residual, gamma, beta, epsilon);
+}
+
+inline void rms_norm(Tensor& output, Tensor& input, Tensor& gamma, float epsilon)
+{
+    normalise("rms_norm", output, {}, input, {}, gamma, {}, epsilon);
+}
+
+inline void rms_pre_norm(Tensor& output, Tensor& sum_output, Tensor& input, Tensor& residual, Tensor& gamma, float epsilon)
+{
+    normalise("rms_pre_norm", output, sum_output, input, residual, gamma, {}, epsilon);
+}
+
+inline Tensor wide_sum(const Tensor& values, const Tensor& bias)
+{
+    return bias.defined() ? values.to(at::kFloat).add(bias) : values.to(at::kFloat);
+}
+
+inline Tensor activate(const Tensor& values, ActivationType type)
+{
+    if (type == GELU || type == GEGLU) return at::gelu(values, "tanh");
+    if (type == RELU || type == ReGLU) return values.relu();
+    return type == IDENTITY ? values : at::silu(values);
+}
+
+inline void bias_activation(Tensor& input, Optional& bias, int type)
+{
+    const Call call("bias_activation", input);
+    call.require(type == GELU || type == RELU || type == SILU || type == IDENTITY, "activation ", type,
+                 " is not GELU, RELU, SILU or IDENTITY");
+    const Tensor values = call.input(), added = bias ? call.per_column(*bias, "bias") : Tensor();
+    call.dispatch([&](auto element) {
+        using T = decltype(element);
+        if constexpr (sizeof(T) == 2)  // DeepSpeed has no fp32 kernel
+            if (call.vectorises(call.width()))
+                return launch_bias_activation<T>(pointer<T>(values), pointer<T>(added), call.rows(), call.width(), ActivationType(type),
+                                                 stream());
+        values.copy_(activate(wide_sum(values, added), ActivationType(type)));
+    });
+    write_back(input, values);
+}
+
+// Gates and values alternate along each row.
+inline void gated_activation(Tensor& output, Tensor& input, Optional& bias, int type)
+{
+    const Call call("gated_activation", input);
+    call.require(type == GEGLU || type == ReGLU || type == SiGLU, "activation ", type, " is not GEGLU, ReGLU or SiGLU");
+    call.require(call.width() % 2 == 0, "the width must be even, not ", call.width());
+    const Tensor values = call.input(), added = bias ? call.per_column(*bias, "bias") : Tensor();
+    const Tensor result = call.shaped(output, "output", values.narrow(-1, 0, call.width() / 2).sizes());
+    constexpr int64_t kLongestRowBytes = 7 * 1024 * kVectorBytes;
+    if (call.vectorises(call.width()) && call.width() * values.element_size() <= kLongestRowBytes) {
+        call.dispatch([&](auto element) {
+            using T = decltype(element);
+            launch_gated_activation<T>(pointer<T>(result), pointer<T>(values), pointer<T>(added), call.rows(), call.width(),
+                                       ActivationType(type), stream());
+        });
+    } else {
+        const Tensor pairs = wide_sum(values, added).unflatten(-1, {call.width() / 2, 2});
+        result.copy_(activate(pairs.select(-1, 0), ActivationType(type)).mul(pairs.select(-1, 1)));
+    }
+    write_back(output, result);
+}
+
+// output = input @ weights.mT. Upstream runs it on the null stream, drops BLAS errors, and mixes up
+// two dimensions of the batched form; torch's product has none of that.
+inline void multiply(const char* function, Tensor& output, const Tensor& input, const Tensor& weights)
+{
+    const Call call(function, input);
+    call.require(weights.dim() >= 2 && weights.size(-1) == call.width(), "weights of shape ", weights.sizes(), " do not fit rows of ",
+                 call.width());
+    auto sizes = input.sizes().vec();
+    sizes.back() = weights.size(-2);
+    call.require(output.sizes() == at::IntArrayRef(sizes), "output must have shape ", at::IntArrayRef(sizes), ", not ", output.sizes());
+    Tensor result = call.shaped(output, "output", sizes);
+    write_back(output, at::matmul_out(result, input, call.check(weights, "weights").transpose(-1, -2)));
+}
+
+inline void blas_linear(Tensor& output, Tensor& input, Tensor& weights) { multiply("blas_linear", output, input, weights); }
+inline void blas_4d_matmul(Tensor& output, Tensor& input, Tensor& weights) { multiply("blas_4d_matmul", output, input, weights); }
+
+}  // namespace ds_rocm_compat::core_ops
+
+#define bias_activation ds_rocm_compat::core_ops::bias_activation  // a18c7e 996644
+#define blas_4d_matmul ds_rocm_compat::core_ops::blas_4d_matmul  // b1e9e3
+#define blas_linear ds_rocm_compat::core_ops::blas_linear  // 2f6ba8
+#define ds_gated_activation ds_rocm_compat::core_ops::gated_activation  // 1d272e
+#define ds_layer_norm ds_rocm_compat::core_ops::layer_norm  // 2d07d9
+#define ds_post_layer_norm ds_rocm_compat::core_ops::post_layer_norm  // 277a1c
+#define ds_pre_layer_norm ds_rocm_compat::core_ops::pre_layer_norm  // 9aa277
+#define rms_norm ds_rocm_compat::core_ops::rms_norm  // f7c6a9
+#define rms_pre_norm ds_rocm_compat::core_ops::rms_pre_norm  // 45a699

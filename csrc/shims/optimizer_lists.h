@@ -1,0 +1,41 @@
+// The fused optimizers walk the memory of a parameter, its gradient and its state side by side.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace ds_rocm_compat {
+
+using TensorLists = std::vector<std::vector<at::Tensor>>;
+
+// Whether the elements of each list's tensor `index` lie in the same order, with no gaps.
+inline bool lie_alike(const TensorLists& lists, size_t index)
+{
+    const auto all = [&](auto holds) {
+        return std::all_of(lists.begin(), lists.end(), [&](const auto& list) { return holds(list.at(index)); });
+    };
+    return all([](const at::Tensor& t) { return t.is_contiguous(); }) || all([&](const at::Tensor& t) {
+               return t.sizes() == lists[0][index].sizes() && t.is_contiguous(at::MemoryFormat::ChannelsLast);
+           });
+}
+
+// Where some do not, runs `step` on contiguous copies of these, and writes the results back. Else returns false.
+template <typename Step> bool step_on_copies(const TensorLists& lists, Step step)
+{
+    TensorLists copies;
+    for (size_t index = 0; !lists.empty() && index < lists[0].size(); index++) {
+        if (lie_alike(lists, index)) continue;
+        if (copies.empty()) copies = lists;
+        for (auto& list : copies) list.at(index) = list.at(index).contiguous();
+    }
+    if (copies.empty()) return false;
+    step(copies);
+    for (size_t kind = 1; kind < lists.size(); kind++)  // the first list has the gradients
+        for (size_t index = 0; index < lists[kind].size(); index++)
+            if (!lists[kind][index].is_same(copies[kind][index])) lists[kind][index].detach().copy_(copies[kind][index].detach());
+    return true;
+}
+
+}  // namespace ds_rocm_compat

@@ -1,0 +1,97 @@
+// The keys and values of past tokens. Upstream keeps them in a workspace sized once, for the first
+// batch and 1024 tokens. Here each layer owns a tensor that grows, so nothing can overrun, and
+// the keys and values handed to Python stay valid for as long as it holds them.
+#pragma once
+
+#include <map>
+
+#include "../call.h"
+
+namespace ds_rocm_compat::inference {
+
+struct LayerCache {
+    Tensor store;  // [keys and values, batch, heads, capacity, head size]
+    int64_t length = 0;
+    bool released = false;
+
+    Tensor keys() const { return store.select(0, 0).narrow(2, 0, length); }
+    Tensor values() const { return store.select(0, 1).narrow(2, 0, length); }
+
+    void reserve(const Call& call, int64_t batch, int64_t heads, int64_t head_size, int64_t more)
+    {
+        call.require(!released, "the KV cache went with release_workspace(); start again from a prompt");
+        if (length) {
+            call.require(store.size(1) == batch && store.size(2) == heads && store.size(4) == head_size, "the KV cache holds a batch of ",
+                         store.size(1), " with ", store.size(2), " heads of ", store.size(4), ", not a batch of ", batch, " with ", heads,
+                         " of ", head_size);
+            call.check(store, "the KV cache");
+            if (length + more <= store.size(3)) return;
+        }
+        const int64_t needed = length + more;
+        const Tensor larger = at::empty({2, batch, heads, needed + std::max<int64_t>(needed / 4, 128), head_size}, call.options());
+        if (length) larger.narrow(3, 0, length).copy_(store.narrow(3, 0, length));
+        store = larger;
+    }
+};
+
+// Never destroyed: at exit, the GPU may be gone first.
+inline auto& layer_caches = *new std::map<unsigned, LayerCache>;
+
+inline void reset_cache() { layer_caches.clear(); }
+
+inline void release_workspace()
+{
+    for (auto& [layer, cache] : layer_caches) cache = {.released = true};
+}
+
+// Memory is taken as it is needed, so these two have nothing to do.
+inline bool retake_workspace() { return true; }
+inline void allocate_workspace(ScalarType, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, bool, unsigned, unsigned, unsigned)
+{
+}
+
+// What an injected layer hands this thread's next softmax_context, whose arguments have no place for it.
+// So a model's keys and values are its caller's, and `layer_caches` serves only those who call the op themselves.
+struct Loan {
+    LayerCache cache;
+    std::optional<Tensor> positions;
+    bool causal;
+};
+inline thread_local std::optional<Loan> loan;
+
+// `may_append`: these are views that softmax_context returned, and nobody else will write after their end.
+inline void lend_kv_cache(const std::optional<Tensor>& keys, const std::optional<Tensor>& values, bool may_append,
+                          const std::optional<Tensor>& positions, bool causal)
+{
+    LayerCache cache;
+    if (keys && values) {
+        const Call call("past_key_values", *keys);
+        call.require(keys->dim() == 4 && keys->sizes() == values->sizes(), "keys and values must be [batch, heads, tokens, head size]");
+        const int64_t batch = keys->size(0), heads = keys->size(1), size = keys->size(3), plane = keys->stride(1);
+        if (may_append)
+            cache.store = keys->as_strided({2, batch, heads, plane / size, size}, {batch * heads * plane, heads * plane, plane, size, 1});
+        else cache.reserve(call, batch, heads, size, keys->size(2));
+        cache.length = keys->size(2);
+        if (!may_append) cache.keys().copy_(*keys), cache.values().copy_(*values);
+    }
+    loan = Loan{cache, positions, causal};
+}
+
+inline void end_loan() { loan.reset(); }
+
+inline std::vector<Tensor> repeat_kv_cache(ScalarType dtype, unsigned batch, unsigned repeats)
+{
+    std::vector<Tensor> repeated;
+    for (auto& [layer, cache] : layer_caches) {
+        if (!cache.length) continue;
+        const Call call("repeat_kv_cache", cache.store, dtype);
+        call.require(repeats > 0 && batch > 0 && batch <= cache.store.size(1), "cannot repeat ", batch, " of ", cache.store.size(1),
+                     " samples ", repeats, " times");
+        cache.store = call.check(cache.store, "the KV cache").narrow(1, 0, batch).repeat_interleave(repeats, 1).contiguous();
+        repeated.insert(repeated.end(), {cache.keys(), cache.values()});
+    }
+    if (repeated.empty()) throw std::runtime_error("repeat_kv_cache: there is no prompt in the KV cache");
+    return repeated;
+}
+
+}  // namespace ds_rocm_compat::inference

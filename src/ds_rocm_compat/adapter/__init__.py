@@ -1,1 +1,0 @@
-"""The only code that touches DeepSpeed's and torch's own classes."""

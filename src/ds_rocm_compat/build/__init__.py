@@ -1,0 +1,1 @@
+"""From an op to its library: plan, stage, compile."""

@@ -1,0 +1,116 @@
+"""The compiler and linker commands for a staged plan.
+
+They run in the stage, and reach everything else through links in it. hipcc hands its arguments to
+a shell, so no path of the user's may appear among them.
+"""
+
+from __future__ import annotations
+
+import re
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from ..messages import CompatError
+from ..sources import CSRC, OURS
+from ..system.stack import release_of
+from ..system.toolchain import Rocm, Toolchain
+from .plan import Plan
+
+LIBRARY = "module.so"
+# What torch gives every HIP extension.
+HIP_FLAGS = ("-D__HIP_PLATFORM_AMD__=1", "-DUSE_ROCM=1", "-DHIPBLAS_V2", "-fno-gpu-rdc")
+DEVICE_FLAGS = ("-DCUDA_HAS_FP16=1", "-D__HIP_NO_HALF_OPERATORS__=1", "-D__HIP_NO_HALF_CONVERSIONS__=1")
+# hipcc compiles the host files too, since g++ cannot read HIP's bf16 header. They only pass arguments
+# on, so -O1 is enough, and they were written for g++, which lets narrowing pass.
+HOST_FLAGS = ("--cuda-host-only", "-O1", "-Wno-c++11-narrowing", "-fvisibility=hidden", "-ffunction-sections")
+
+
+@dataclass(frozen=True)
+class Command:
+    label: str
+    arguments: list[str]
+
+
+def python_headers() -> Path:
+    folder = Path(sysconfig.get_config_var("INCLUDEPY"))
+    for candidate in (Path(sysconfig.get_path("include")), folder):
+        if (candidate / "Python.h").is_file():
+            return candidate
+    version = sysconfig.get_python_version()
+    raise CompatError(f"Python's headers are not in {folder}. Run `sudo apt install python{version}-dev`.")
+
+
+def require_math_headers(rocm: Rocm) -> None:
+    needed = {"hipblas/hipblas.h": "hipblas-dev", "thrust/complex.h": "rocthrust-dev"}  # torch's headers need thrust
+    if missing := [package for header, package in needed.items() if not (rocm.root / "include" / header).is_file()]:
+        raise CompatError(
+            f"The ROCm in {rocm.root} lacks the hipBLAS or rocThrust headers. "
+            f"Run `sudo apt install {' '.join(missing)}` (on Debian, prefix `lib`; on Fedora, `-devel`)."
+        )
+
+
+def link_outside_folders(plan: Plan, toolchain: Toolchain, folder: Path) -> None:
+    links = {"torch": plan.draft.stack.torch_folder, "python": python_headers(), f"compat/{OURS}": CSRC}
+    (folder / "compat").mkdir()
+    if toolchain.rocm:
+        if not plan.op.is_ours:
+            require_math_headers(toolchain.rocm)
+        links["rocm"] = toolchain.rocm.root
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+
+
+def compile_commands(plan: Plan, toolchain: Toolchain, archs: tuple[str, ...]) -> list[Command]:
+    """Longest first: a file that includes torch outweighs any other."""
+    op, draft, rocm = plan.op, plan.draft, toolchain.rocm
+    common = ["-fPIC", "-O3", "-std=c++17" if release_of(draft.stack.torch) < Version("2.10") else "-std=c++20"]
+    common += [f"-DTORCH_EXTENSION_NAME={op.name}", "-DTORCH_API_INCLUDE_EXTENSION_H", *draft.stack.abi_flags]
+    common += [f"-I{folder}" for folder in (*op.include_dirs, "compat")]
+    common += [f"-isystem{folder}" for folder in ("torch/include", "torch/include/torch/csrc/api/include", "python")]
+    if rocm:
+        compiler = [str(rocm.hipcc), *HIP_FLAGS, *(f"--offload-arch={arch}" for arch in archs)]
+        compiler += [f"-DROCM_VERSION_{part}={number}" for part, number in zip(("MAJOR", "MINOR"), rocm.hip_version)]
+        compiler += ["-fclang-abi-compat=17"] if rocm.hip_version >= (6, 2) else []  # clang 18 mangles unlike g++
+        compiler += ["-isystemrocm/include"] if rocm.root != Path("/usr") else []
+        host = [*op.host_flags, *HOST_FLAGS]
+    else:
+        compiler, host = toolchain.cxx, list(op.host_flags)
+
+    def command(source: str) -> Command:
+        flags = [*DEVICE_FLAGS, *op.host_flags, *op.device_flags] if source.endswith((".cu", ".hip")) else host
+        # Our module knows nothing of HIP, and under hipcc torch's headers would need thrust.
+        is_plain = op.is_ours and source.endswith(".cpp")
+        arguments = [*toolchain.cxx, *common] if is_plain else [*compiler, *common, *flags, *draft.compile_flags]
+        return Command(Path(source).name, [*arguments, "-c", source, "-o", _object(source)])
+
+    def weight(source: str) -> tuple[bool, bool, int, int]:
+        text = draft.files.get(source, "")
+        variants = len(re.findall(r"\bLAUNCH_", text))  # each such macro instantiates a kernel
+        return source.endswith(".cpp"), "<ATen/" in text or "<torch/" in text, variants, len(text)
+
+    return [command(source) for source in sorted(_sources(plan), key=weight, reverse=True)]
+
+
+def link_command(plan: Plan, toolchain: Toolchain) -> Command:
+    op = plan.op
+    # torch's folder comes first: its wheel brings the HIP libraries that this process runs on.
+    libraries = ["-Ltorch/lib", "-lc10", *([] if op.is_ours else ["-ltorch_cpu", "-ltorch", "-ltorch_python"])]
+    if toolchain.rocm:
+        libraries += ["-Lrocm/lib", "-Lrocm/lib64", *([] if op.is_ours else ["-lc10_hip", "-ltorch_hip"]), "-lamdhip64"]
+        libraries += ["-Wl,--gc-sections"]  # the functions that ours stand in for call kernels that we leave out
+    # One binary serves as the JIT module and as the prebuilt one, which has another name.
+    prebuilt_name = op.import_name.rpartition(".")[2]
+    alias = [f"-Wl,--defsym=PyInit_{prebuilt_name}=PyInit_{op.name}"] if prebuilt_name != op.name else []
+    flags = [*libraries, *alias, *op.link_flags, *plan.draft.link_flags]
+    return Command(f"{op.name}.so", [*toolchain.cxx, "-shared", *map(_object, _sources(plan)), *flags, "-o", LIBRARY])
+
+
+def _sources(plan: Plan) -> list[str]:
+    return [f"compat/{name}" if name.startswith(OURS) else name for name in plan.draft.sources]
+
+
+def _object(source: str) -> str:
+    return source.replace("/", "-") + ".o"

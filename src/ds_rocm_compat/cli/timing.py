@@ -1,0 +1,107 @@
+"""Times ways of running a model against each other. The weights are random, so nothing is downloaded."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# As XTTS samples.
+SAMPLING = {"do_sample": True, "top_k": 50, "top_p": 0.85, "temperature": 0.75, "repetition_penalty": 10.0}
+XTTS = {"model_type": "gpt2", "vocab_size": 1026, "n_layer": 30, "n_embd": 1024, "n_head": 16}
+
+
+@dataclass(frozen=True)
+class Work:
+    batch: int = 1
+    prompt: int = 100
+    tokens: int = 64  # in each round
+    beams: int = 1
+
+
+def random_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    import transformers
+
+    defaults = {"bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 16384}
+    config = transformers.AutoConfig.for_model(**{**defaults, **settings})
+    torch.manual_seed(0)
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)  # so that rotary frequencies stay in fp32, as `from_pretrained` leaves them
+    try:
+        with torch.device("cuda"):
+            return transformers.AutoModelForCausalLM.from_config(config).eval()
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def twin(model: Any) -> Any:
+    """A copy that shares the weights."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def seconds(job: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    job()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def prompt_for(model: Any, work: Work) -> Any:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(3, model.config.vocab_size, (work.batch, work.prompt), generator=generator).cuda()
+
+
+def time_forward(model: Any, work: Work) -> float:
+    """Seconds for one `forward` of one more token."""
+    ids = prompt_for(model, work)
+    mask = ids.new_ones(work.batch, work.prompt + work.tokens)
+    name, cache = list(model(ids, use_cache=True).items())[1]
+    steps = [
+        {"attention_mask": mask[:, : past + 1].clone(), "position_ids": torch.full_like(ids[:, :1], past)}
+        for past in range(work.prompt, work.prompt + work.tokens)
+    ]
+    token = ids[:, :1].clone()
+
+    def run() -> None:
+        past = cache
+        for step in steps:
+            past = model(token, use_cache=True, **step, **{name: past})[1]
+
+    return seconds(run) / work.tokens
+
+
+def time_generate(model: Any, work: Work, **settings: Any) -> float:
+    """Seconds for each token of `generate` after the first."""
+    ids, marks = prompt_for(model, work), []
+
+    def mark(tokens: Any, scores: Any) -> Any:
+        if tokens.shape[1] in (work.prompt, work.prompt + work.tokens):
+            torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+        return scores
+
+    length = {"max_new_tokens": work.tokens + 1, "eos_token_id": model.config.vocab_size}  # which never comes
+    settings = {**SAMPLING, **length, "num_beams": work.beams, "pad_token_id": 0, **settings}
+    model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[mark], **settings)
+    return (marks[1] - marks[0]) / work.tokens
+
+
+def contest(timers: Mapping[str, Callable[[], float]], rounds: int, warm_ups: int = 1) -> dict[str, float]:
+    """Median milliseconds. The contestants alternate, since the host's speed drifts."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    with torch.no_grad():
+        for _, name in itertools.product(range(warm_ups + rounds), timers):
+            times[name].append(timers[name]())
+    return {name: statistics.median(each[warm_ups:]) * 1000 for name, each in times.items()}
+
+
+def contest_of(models: Mapping[str, Any], timer: Callable[..., float], work: Work, rounds: int) -> dict[str, float]:
+    return contest({name: functools.partial(timer, model, work) for name, model in models.items()}, rounds)

@@ -1,0 +1,1 @@
+"""What we change in DeepSpeed, and why."""

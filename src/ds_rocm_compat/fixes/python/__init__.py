@@ -1,0 +1,1 @@
+"""Fixes to the Python of DeepSpeed and torch. hook.py lists them."""

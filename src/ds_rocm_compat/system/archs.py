@@ -1,0 +1,71 @@
+"""Which GPU archs to build for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from ..messages import CompatError
+
+VARIABLES = ("PYTORCH_ROCM_ARCH", "GPU_ARCHS")
+_ARCH = re.compile(r"gfx(?:(?:[6-9]|1\d)\d[\da-f]|(?:9|1\d)(?:-\d)?-generic)(?::sramecc[+-])?(?::xnack[+-])?")
+
+
+def parse(text: str, origin: str) -> tuple[str, ...]:
+    """The archs in a list such as `gfx942:xnack-, GFX1100`, in one spelling and order."""
+    archs: set[str] = set()
+    for item in re.findall(r"""[^\s,;'"]+""", text.lower()):
+        name, *features = item.split(":")
+        arch = ":".join([name, *sorted(features)])
+        if arch == "native":
+            archs.update(detected())
+        elif _ARCH.fullmatch(arch):
+            archs.add(arch)
+        else:
+            raise CompatError(
+                f"{origin} has {item[:40]!r}, which is not an AMD GPU arch. "
+                "Use names such as gfx942 (MI300) or gfx1100 (Radeon RX 7900); `rocminfo | grep gfx` shows yours."
+            )
+    # clang refuses an arch both with and without features, and the plain one serves both.
+    return tuple(sorted(arch for arch in archs if arch == processor(arch) or processor(arch) not in archs))
+
+
+def processor(arch: str) -> str:
+    return arch.split(":")[0]
+
+
+def covers(built: Iterable[str], wanted: Iterable[str]) -> bool:
+    """Whether code for `built` runs on all of `wanted`. Code that names no feature suits any setting."""
+    offered = [set(arch.split(":")) for arch in built]
+    return all(any(offer <= set(arch.split(":")) for offer in offered) for arch in wanted)
+
+
+def gpus() -> list[str]:
+    """The arch of each GPU that torch sees, after HIP_VISIBLE_DEVICES and HSA_OVERRIDE_GFX_VERSION."""
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.cuda.get_device_properties(index).gcnArchName for index in range(count)]
+
+
+def detected() -> tuple[str, ...]:
+    """The GPUs that torch can use. It has no kernels for an integrated one."""
+    import torch
+
+    seen = {processor(arch) for arch in gpus()}
+    return tuple(sorted(seen & set(map(processor, torch.cuda.get_arch_list())) or seen))
+
+
+def requested() -> tuple[str, ...]:
+    return next(filter(None, (parse(os.environ.get(name, ""), name) for name in VARIABLES)), ())
+
+
+def targets() -> tuple[str, ...]:
+    archs = requested() or detected()
+    if not archs:
+        raise CompatError(
+            "torch sees no AMD GPU, so there is no telling which to build for. "
+            "Name it, for example: export PYTORCH_ROCM_ARCH=gfx942"
+        )
+    return archs

@@ -1,0 +1,89 @@
+"""Each trap is named, with its way out."""
+
+import json
+
+import pytest
+from stacks import MAIN_OPS, NEWEST, UNPRIVILEGED, linked_copy, without_rocm
+
+
+def examine(stack=NEWEST, before="", status=None, **env):
+    code = f"import sys, pathlib\nfrom ds_rocm_compat import cli\n{before}\nsys.exit(cli.main())"
+    result = stack.python(code, "doctor", "--json", status=status, **env)
+    report = json.loads(result.stdout)
+    assert result.returncode == (not report["ok"])
+    return {item["name"]: f"{item['status']}: {item['detail']}" for item in report["checks"] + report["ops"]}
+
+
+def test_a_healthy_machine(tmp_path):
+    NEWEST.run("ds-rocm-compat", "build")
+    found = examine(status=0)
+    assert not [line for line in found.values() if line.startswith(("problem", "warning"))]
+    assert [found[op] for op in MAIN_OPS] == ["ready: in the cache"] * 2
+    assert found["evoformer_attn"].startswith("can't") and "CUTLASS" in found["evoformer_attn"]
+    assert (
+        "transformer_inference   will build"
+        in NEWEST.run("ds-rocm-compat", "doctor", DS_ROCM_COMPAT_CACHE=tmp_path).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "check", "words"),
+    [
+        ({"DS_ROCM_RIG_TORCH_HIP": ""}, 1, "torch", ("problem", "not a ROCm build", "pip install")),
+        (
+            {
+                "DS_ROCM_RIG_TORCH_HIP": "",
+                "before": "import torch; torch.version.cuda = '12.4'; torch.__version__ = '2.6.0+cu124'",
+            },
+            1,
+            "torch",
+            ("problem", "2.6.0+cu124 is not a ROCm build", "pip install"),
+        ),
+        ({"DS_ROCM_COMPAT": "0"}, 1, "hook", ("problem", "unset DS_ROCM_COMPAT")),
+        (
+            {"DS_ROCM_RIG_TORCH_HIP": "6.2.41134"},
+            0,
+            "rocm",
+            ("warning", "differs from torch's 6.2", "export ROCM_PATH"),
+        ),
+        ({"DS_ROCM_RIG_GPUS": ""}, 1, "gpus", ("problem", "export PYTORCH_ROCM_ARCH")),
+        ({"DS_ROCM_RIG_GPUS": "", "PYTORCH_ROCM_ARCH": "gfx942"}, 0, "gpus", ("warning", "building for gfx942")),
+        ({"DS_ROCM_RIG_GPUS": "gfx1036,gfx1100"}, 0, "gpus", ("warning", "export HIP_VISIBLE_DEVICES=1")),
+        ({"PYTORCH_ROCM_ARCH": "gfx1100"}, 1, "gpus", ("problem", "unset PYTORCH_ROCM_ARCH")),
+        ({"stack": NEWEST.but(transformers="5.27.1")}, 0, "transformers", ("ok: 5.27.1",)),
+        ({"CXX": 'g++ "-O2'}, None, "c++", ("problem", "CXX is not a valid command line")),
+        ({"stack": NEWEST.but(deepspeed="none")}, 1, "deepspeed", ("problem", "pip install deepspeed")),
+    ],
+    ids="cpu-torch cuda-torch off other-rocm no-gpu login-node integrated other-arch hf-5 quote no-deepspeed".split(),
+)
+def test_traps(settings, status, check, words):
+    line = examine(status=status, **settings)[check]
+    assert all(word in line for word in words), line
+
+
+def test_no_hipcc_matters_only_to_ops_that_are_not_built(tmp_path):
+    machine = without_rocm(NEWEST, tmp_path / "bin")
+    found = examine(status=1, DS_ROCM_COMPAT_CACHE=tmp_path / "cache", **machine)
+    assert "apt install" in found["rocm"] and "apt install g++" in found["c++"]
+    assert found["transformer_inference"].startswith("can't: There is no hipcc")
+    NEWEST.run("ds-rocm-compat", "build")
+    assert examine(status=0, **machine)["transformer_inference"].startswith("ready")
+
+
+def test_missing_hipblas_headers(tmp_path):
+    root = linked_copy(NEWEST.rocm_root, tmp_path / "rocm", "include/hipblas")
+    found = examine(status=1, ROCM_PATH=root, DS_ROCM_COMPAT_CACHE=tmp_path / "cache")
+    assert "apt install hipblas-dev" in found["rocm"]
+
+
+def test_missing_python_headers(tmp_path):
+    hide = "import sysconfig; sysconfig.get_config_vars().update(INCLUDEPY='/nowhere', installed_base='/nowhere')"
+    assert "apt install python3.11-dev" in examine(before=hide, status=1, DS_ROCM_COMPAT_CACHE=tmp_path)["python"]
+
+
+def test_no_permission_for_the_gpu(tmp_path):
+    (tmp_path / "kfd").touch(0o000)
+    before = f"cli.doctor.KFD = pathlib.Path('{tmp_path}/kfd')"
+    assert (
+        "usermod -aG render,video" in examine(before=before, prefix=UNPRIVILEGED, status=1, DS_ROCM_RIG_GPUS="")["gpus"]
+    )

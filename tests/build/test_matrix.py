@@ -1,0 +1,114 @@
+"""Both main ops on every stack of the matrix. CI runs the two corners."""
+
+import re
+import subprocess
+
+import pytest
+from code_objects import archs_in, instructions, kernel_resources
+from rig.registries import conda_env
+from stacks import CORNERS, FUSED, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS
+
+from ds_rocm_compat.system.stack import minor_of
+
+BINDINGS = {
+    "transformer_inference": "ops/csrc/transformer/inference/csrc/pt_binding.cpp",
+    "inference_core_ops": "inference/v2/kernels/core_ops/core_ops.cpp",
+}
+
+
+def nvidia_exports(stack, op):
+    source = (stack.site_packages / "deepspeed" / BINDINGS[op]).read_text()
+    definitions = re.findall(r'm\.def\(\s*"(\w+)"( #_name)?', source)
+    return {name + suffix for name, typed in definitions for suffix in (("fp32", "fp16", "bf16") if typed else ("",))}
+
+
+def snapshot(stack):
+    return {
+        path: path.stat().st_mtime_ns
+        for path in (stack.site_packages / "deepspeed").rglob("*.*")
+        if "__pycache__" not in path.parts
+    }
+
+
+@pytest.mark.parametrize(
+    "stack", [pytest.param(stack, marks=() if stack in CORNERS else pytest.mark.full) for stack in MATRIX], ids=str
+)
+def test_both_ops_build_load_and_verify(stack):
+    before = snapshot(stack)
+    for op, module in stack.script("load", *MAIN_OPS).items():
+        assert "error" not in module, module["error"]
+        assert set(module["exports"]) == nvidia_exports(stack, op)
+        if stack.deepspeed == NEWEST_DEEPSPEED:
+            assert sorted(module["exports"]) == (TESTS / f"reference/{op}_symbols.txt").read_text().split()
+        assert archs_in(module["file"]) == {stack.gpu}
+        assert "[libhipblas.so]" in stack.run("readelf", "-d", module["file"]).stdout
+    assert snapshot(stack) == before
+    report = stack.cli_json("verify", status=None)
+    assert report["failures"] == [] and report["cases"] > 700
+    assert {row["op"] for row in report["functions"]} == {*MAIN_OPS, FUSED}
+    machine = report["machine"]
+    assert (machine["deepspeed"], machine["arch"].split(":")[0]) == (stack.deepspeed, stack.gpu)
+    assert machine["torch"].startswith(stack.torch) and machine["hip"].startswith(f"{stack.rocm}.")
+
+
+def test_the_oldest_python():
+    stack = NEWEST.but(python_version="3.9")
+    assert stack.cli_json("doctor")["checks"][0]["detail"].startswith("3.9.")
+    assert stack.cli_json("fixes")["errors"] == []
+    assert stack.cli_json("verify", "spatial_inference", FUSED)["failures"] == []
+    stack.check("families", "-k", "each_dtype or sampling")
+
+
+def spilling_kernels(library):
+    resources = kernel_resources(library)
+    assert resources
+    return [name for name, (_, scratch) in resources.items() if scratch]
+
+
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_no_kernel_spills(stack):
+    for module in stack.script("load", *MAIN_OPS).values():
+        assert spilling_kernels(module["file"]) == []
+
+
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_the_fused_kernels_use_no_scratch_and_load_16_bytes_at_a_time(stack):
+    library = stack.cli_json("build", FUSED)["libraries"][FUSED]
+    assert spilling_kernels(library) == []
+    # The variants that take one element at a time are for widths that no real model has.
+    hot = {
+        name: code for name, code in instructions(library).items() if re.search(r"product_\w+<.*, [48], |attend_", name)
+    }
+    assert len(hot) == 18
+    for name, code in hot.items():
+        assert code.count("global_load_dwordx4") + code.count("global_load_b128") >= 4, name
+        assert not [instruction for instruction in code if instruction.startswith("flat_")], name
+
+
+@pytest.mark.full
+def test_kernels_spill_without_launch_bounds(tmp_path):
+    NEWEST.build_without("norm-launch-bounds", "inference_core_ops", tmp_path)
+    assert "fused_residual_ln" in " ".join(spilling_kernels(next(tmp_path.rglob("*.so"))))
+
+
+def test_the_matrix_covers_what_we_support():
+    assert {(stack.rocm, stack.gpu) for stack in MATRIX} == {
+        (f"6.{minor}", gpu) for minor in range(4) for gpu in ("gfx942", "gfx1100")
+    }
+    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in range(3, 10)}
+    assert {minor_of(stack.deepspeed) for stack in MATRIX} == {(0, minor) for minor in range(14, 21)}
+
+
+def symbols(library, kind):
+    listing = subprocess.run(["nm", "-D", kind, library], capture_output=True, text=True, check=True).stdout
+    return set(re.findall(r" ((?:__)?hip[A-Z]\w+)", listing))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("stack", "release"), [(OLDEST, "6.0.2"), (NEWEST, "6.3.3")], ids=str)
+def test_amds_runtime_has_every_function_that_we_call(stack, release):
+    real = conda_env(f"hip-runtime-{release}", f"hip-runtime-amd=={release}") / "lib/libamdhip64.so.6"
+    for library in stack.cli_json("build")["libraries"].values():
+        needed = symbols(library, "--undefined-only")
+        assert "hipLaunchKernel" in needed
+        assert needed <= symbols(real, "--defined-only")

@@ -1,0 +1,88 @@
+"""Archs, versions and capacity."""
+
+import pytest
+
+from ds_rocm_compat.messages import CompatError
+from ds_rocm_compat.system import archs, capacity, toolchain
+from ds_rocm_compat.system.stack import untested
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("gfx942;gfx1100", ("gfx1100", "gfx942")),
+        (" GFX1100, gfx942 gfx942;\r\n", ("gfx1100", "gfx942")),
+        ('"gfx90a"', ("gfx90a",)),
+        ("gfx942:xnack-:sramecc+", ("gfx942:sramecc+:xnack-",)),
+        ("gfx942:xnack-,gfx942", ("gfx942",)),
+        ("gfx11-generic", ("gfx11-generic",)),
+        ("", ()),
+    ],
+)
+def test_arch_lists(text, expected):
+    assert archs.parse(text, "X") == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["sm_80", "8.0", "gfx", "gfx11000", "mi300", "gfx942:fast", "gfx942$(id)", "x" * 10**6],
+    ids=lambda text: text[:12],
+)
+def test_nonsense_archs_are_refused(text):
+    with pytest.raises(CompatError, match="^GPU_ARCHS has .{,45}which is not an AMD GPU arch"):
+        archs.parse(text, "GPU_ARCHS")
+
+
+@pytest.mark.parametrize(
+    ("files", "jobs"),
+    [
+        ({}, 64),
+        ({"proc/meminfo": "MemAvailable:    5300000 kB"}, 5),
+        (
+            {
+                "proc/self/cgroup": "0::/job/step",
+                "sys/fs/cgroup/job/cpu.max": "250000 100000",
+                "sys/fs/cgroup/job/step/cpu.max": "max 100000",
+            },
+            3,
+        ),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": str(2**29)}, 1),
+        ({"proc/self/cgroup": "4:memory:/slurm", "sys/fs/cgroup/memory/slurm/memory.limit_in_bytes": str(2**32)}, 4),
+    ],
+)
+def test_the_job_count_follows_what_this_process_may_use(files, jobs, tmp_path, monkeypatch):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    monkeypatch.delenv("MAX_JOBS", raising=False)
+    assert capacity.job_count(tmp_path) == jobs
+    monkeypatch.setenv("MAX_JOBS", " 7 ")
+    assert capacity.job_count(tmp_path) == 7
+    monkeypatch.setenv("MAX_JOBS", "-1")
+    with pytest.raises(CompatError, match="MAX_JOBS"):
+        capacity.job_count(tmp_path)
+
+
+def test_newer_versions_and_other_archs_are_called_untested():
+    assert untested({"DeepSpeed": "0.20.4+abc", "torch": "2.9.1+rocm6.3", "ROCm": "6.0"}, ["gfx942:xnack-"]) == []
+    versions = {"DeepSpeed": "0.21.0", "torch": "2.10.0", "ROCm": "6.4"}
+    assert untested(versions, ["gfx90a"]) == ["DeepSpeed 0.21.0", "torch 2.10.0", "ROCm 6.4", "gfx90a"]
+
+
+def test_rocm_7_13_is_not_taken_for_7_1(tmp_path, monkeypatch):
+    for minor in (1, 13, 2):
+        for name, text in {
+            "bin/hipcc": "",
+            "include/hip/hip_version.h": f"#define HIP_VERSION_MAJOR 7\n#define HIP_VERSION_MINOR {minor}\n"
+            "#define HIP_VERSION_PATCH 0",
+        }.items():
+            (path := tmp_path / f"rocm-7.{minor}.0" / name).parent.mkdir(parents=True)
+            path.write_text(text)
+    monkeypatch.setattr(toolchain, "INSTALL_ROOT", tmp_path)
+    monkeypatch.setenv("PATH", "")
+    assert [toolchain.find_rocm(hip).release for hip in ("7.13.2611-dd7f957", "7.1.25424", "7.2.0")] == [
+        "7.13",
+        "7.1",
+        "7.2",
+    ]
