@@ -150,6 +150,8 @@ OLDEST = Stack("0.14.2", "2.3.0", "6.0", "gfx1100")
 NEWEST = Stack(NEWEST_DEEPSPEED, "2.6", "6.3", "gfx942")
 TODAY = NEWEST.but(transformers="5.27.1")
 CLUSTER = Stack("0.18.6", "2.6", "6.3", "gfx942")
+LATEST = Stack(NEWEST_DEEPSPEED, "2.13", "7.2", "gfx1201", transformers="5.27.1")  # with the real hipcc
+APPS_PINS = [OLDEST.but(deepspeed=release) for release in ("0.10.3", "0.8.3")]  # Coqui's and Tortoise's
 CORNERS = (OLDEST, NEWEST)
 # Every ROCm with both archs, and every minor version of DeepSpeed and of torch.
 MATRIX = (
@@ -164,4 +166,7 @@ MATRIX = (
     Stack(NEWEST_DEEPSPEED, "2.9", "6.3", "gfx1100"),
     CLUSTER,
     NEWEST,
+    Stack("0.18.6", "2.10", "6.4", "gfx90a"),
+    Stack("0.16.9", "2.13", "7.2", "gfx950"),
+    LATEST,
 )

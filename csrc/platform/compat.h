@@ -21,7 +21,7 @@ inline void check_launch(const char* kernel)
     if (error == hipSuccess) return;
     std::string message = std::string("cannot launch ") + kernel + ": " + hipGetErrorString(error);
     if (error == hipErrorNoBinaryForGpu || error == hipErrorInvalidDeviceFunction)
-        message += ". The op was built for another GPU: check PYTORCH_ROCM_ARCH and GPU_ARCHS";
+        message += ". The op was built for another GPU: run `ds-rocm-compat doctor`";
     throw std::runtime_error(message);
 }
 

@@ -42,7 +42,7 @@ def is_on(variable: str) -> bool:
 
 
 def is_enabled() -> bool:
-    return is_on("DS_ROCM_COMPAT")
+    return sys.platform == "linux" and is_on("DS_ROCM_COMPAT")
 
 
 def is_active() -> bool:

@@ -1,8 +1,12 @@
 """Finding ROCm and the GPU, in the set-ups that users have."""
 
+import shutil
+from pathlib import Path
+
+import packaging
 import pytest
 from code_objects import archs_in
-from stacks import NEWEST, OLDEST, linked_copy, without_rocm
+from stacks import CHECKOUT, LATEST, NEWEST, OLDEST, linked_copy, without_rocm
 
 from ds_rocm_compat.messages import CompatError
 from ds_rocm_compat.system import toolchain
@@ -15,9 +19,8 @@ from ds_rocm_compat.system import toolchain
         ("gfx942,gfx1100", {}, ("gfx1100", "gfx942")),
         ("gfx942,gfx1100", {"HIP_VISIBLE_DEVICES": 1}, ("gfx1100",)),
         ("gfx1102", {"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}, ("gfx1100",)),
-        ("gfx1100", {"GPU_ARCHS": "gfx942"}, ("gfx942",)),
-        ("gfx1100", {"GPU_ARCHS": "gfx942", "PYTORCH_ROCM_ARCH": "gfx90a"}, ("gfx90a",)),
-        ("gfx1100", {"GPU_ARCHS": "native", "PYTORCH_ROCM_ARCH": ""}, ("gfx1100",)),
+        ("gfx1100", {"GPU_ARCHS": "gfx942", "PYTORCH_ROCM_ARCH": "sm_90"}, ("gfx1100",)),
+        ("", {"GPU_ARCHS": "gfx942", "PYTORCH_ROCM_ARCH": "gfx90a"}, ("gfx90a",)),
         ("", {"PYTORCH_ROCM_ARCH": "gfx942"}, ("gfx942",)),
     ],
 )
@@ -35,20 +38,72 @@ def test_with_no_gpu_and_no_arch_the_error_names_the_variable():
 
 
 def test_a_nonsense_arch_is_refused_before_any_compiler_starts(tiny):
-    assert "not an AMD GPU arch" in tiny.load(PYTORCH_ROCM_ARCH="gfx942;sm_90")["error"]
+    assert "not an AMD GPU arch" in tiny.load(PYTORCH_ROCM_ARCH="gfx942;sm_90", DS_ROCM_RIG_GPUS="")["error"]
     assert not tiny.cache.exists()
     assert "not an AMD GPU arch" in NEWEST.run("ds-rocm-compat", "build", "--arch", "sm_90", status=2).stderr
 
 
-def test_one_build_holds_several_archs_and_serves_each(tiny):
-    both = tiny.load(PYTORCH_ROCM_ARCH="gfx942:sramecc+:xnack- gfx1100")
+AHEAD_OF_TIME = """
+from ds_rocm_compat.builders.loading import request_ahead_of_time
+request_ahead_of_time(TinyBuilder("tiny")).fill_cache()
+"""
+NINE_ARCHS = "gfx90a;gfx942;gfx950;gfx1030;gfx1100;gfx1101;gfx1151;gfx1200;gfx1201"
+
+
+def test_one_build_holds_several_archs_and_serves_each_whatever_the_variables_say(tiny, tmp_path):
+    both = tiny.load(PYTORCH_ROCM_ARCH="gfx942:sramecc+:xnack- gfx1100", TINY_BEFORE=AHEAD_OF_TIME)
     assert (archs_in(both["file"]), both["answer"]) == ({"gfx942:sramecc+:xnack-", "gfx1100"}, 42)
-    radeon = tiny.load(DS_ROCM_RIG_GPUS="gfx1100")
-    assert (radeon["file"], radeon["answer"]) == (both["file"], 42)
+    node = without_rocm(NEWEST, tmp_path / "bin")
+    for gpu in ("gfx942", "gfx1100"):
+        served = tiny.load(DS_ROCM_RIG_GPUS=gpu, PYTORCH_ROCM_ARCH=NINE_ARCHS, **node)
+        assert (served["file"], served["answer"]) == (both["file"], 42)
+
+
+@pytest.mark.parametrize("left_over", [{"GPU_ARCHS": "gfx942"}, {"PYTORCH_ROCM_ARCH": NINE_ARCHS}], ids=["one", "nine"])
+def test_load_builds_for_the_gpu_that_it_sees(tiny, left_over):
+    loaded = tiny.load(DS_ROCM_RIG_GPUS="gfx1100", **left_over)
+    assert (archs_in(loaded["file"]), loaded["answer"]) == ({"gfx1100"}, 42)
 
 
 def test_code_for_the_wrong_gpu_raises(tiny):
-    assert "check PYTORCH_ROCM_ARCH" in tiny.load(PYTORCH_ROCM_ARCH="gfx1100")["error"]
+    mistaken = "from ds_rocm_compat.system import archs; archs.gpus = lambda: ['gfx1100']"
+    assert "built for another GPU" in tiny.load(TINY_BEFORE=mistaken)["error"]
+
+
+def test_math_headers_that_only_the_compiler_knows_of(tiny, tmp_path):
+    root = linked_copy(NEWEST.rocm_root, tmp_path / "rocm", "include/hipblas", "include/thrust", "bin")
+    (root / "bin").mkdir()
+    for name in ("hipcc", "amdclang++"):  # copies, since each finds its headers by its own place
+        shutil.copy(NEWEST.rocm_root / "bin" / name, root / "bin")
+    assert "lacks hipblas/hipblas.h, thrust/complex.h" in tiny.load(ROCM_PATH=root)["error"]
+    assert tiny.load(ROCM_PATH=root, CPATH=NEWEST.rocm_root / "include")["answer"] == 42
+
+
+@pytest.mark.parametrize("stack", [OLDEST, LATEST], ids=str)
+def test_clang_builds_where_there_is_no_hipcc(stack, tiny, tmp_path):
+    assert tiny.load(stack, ROCM_PATH=linked_copy(stack.rocm_root, tmp_path / "rocm", "bin/hipcc"))["answer"] == 42
+    assert "/bin/amdclang++ " in next(tiny.cache.rglob("*.log")).read_text()
+
+
+def test_pips_rocm_comes_before_the_systems(tiny, tmp_path):
+    """These folders stand in for AMD's packages, which the registries lack."""
+    (tmp_path / "_rocm_sdk_core").mkdir()
+    pip = {"ROCM_PATH": None, "PYTHONPATH": tmp_path}
+    assert 'pip install "rocm[devel]"' in tiny.load(**pip)["error"]
+    (tmp_path / "_rocm_sdk_core").rmdir()
+    linked_copy(NEWEST.rocm_root, tmp_path / "_rocm_sdk_core")
+    linked_copy(NEWEST.rocm_root, tmp_path / "_rocm_sdk_devel")
+    assert tiny.load(**pip)["answer"] == 42
+    assert "_rocm_sdk_devel/bin/hipcc" in next(tiny.cache.rglob("*.log")).read_text()
+
+
+def test_on_windows_we_stay_off_and_doctor_says_so():
+    windows = "import sys; sys.platform = 'win32'; sys.modules.update(fcntl=None, pwd=None); sys.path += sys.argv[1:3]"
+    code = f"{windows}\nfrom ds_rocm_compat import cli, hook\nprint(hook.is_armed())\n"
+    code += "sys.argv[1:] = ['doctor']; cli.main()"
+    packages = Path(packaging.__file__).parents[1]
+    result = NEWEST.run("python", "-S", "-c", code, CHECKOUT / "src", packages)
+    assert result.stdout == "False\n" and "only on Linux, so it is off here" in result.stderr
 
 
 def test_rocm_with_a_trailing_slash_no_info_and_no_rocminfo_on_the_oldest_deepspeed(tiny, tmp_path):
@@ -78,5 +133,5 @@ def test_where_rocm_is_looked_for(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCM_PATH", f" {NEWEST.rocm_root}/\r")
     assert toolchain.find_rocm("6.0").release == "6.3"
     monkeypatch.setenv("ROCM_HOME", str(tmp_path))
-    with pytest.raises(CompatError, match="ROCM_HOME is .* lacks bin/hipcc"):
+    with pytest.raises(CompatError, match="ROCM_HOME is .* lacks a compiler"):
         toolchain.find_rocm("6.0")

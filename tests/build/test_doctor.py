@@ -1,6 +1,7 @@
 """Each trap is named, with its way out."""
 
 import json
+import shutil
 
 import pytest
 from stacks import MAIN_OPS, NEWEST, UNPRIVILEGED, linked_copy, without_rocm
@@ -49,12 +50,13 @@ def test_a_healthy_machine(tmp_path):
         ({"DS_ROCM_RIG_GPUS": ""}, 1, "gpus", ("problem", "export PYTORCH_ROCM_ARCH")),
         ({"DS_ROCM_RIG_GPUS": "", "PYTORCH_ROCM_ARCH": "gfx942"}, 0, "gpus", ("warning", "building for gfx942")),
         ({"DS_ROCM_RIG_GPUS": "gfx1036,gfx1100"}, 0, "gpus", ("warning", "export HIP_VISIBLE_DEVICES=1")),
-        ({"PYTORCH_ROCM_ARCH": "gfx1100"}, 1, "gpus", ("problem", "unset PYTORCH_ROCM_ARCH")),
+        ({"PYTORCH_ROCM_ARCH": "gfx1100"}, 0, "gpus", ("warning", "prebuilds would be for gfx1100", "unset PYTORCH")),
+        ({"GPU_ARCHS": "sm_90"}, 1, "gpus", ("problem", "not an AMD GPU arch")),
         ({"stack": NEWEST.but(transformers="5.27.1")}, 0, "transformers", ("ok: 5.27.1",)),
         ({"CXX": 'g++ "-O2'}, None, "c++", ("problem", "CXX is not a valid command line")),
         ({"stack": NEWEST.but(deepspeed="none")}, 1, "deepspeed", ("problem", "pip install deepspeed")),
     ],
-    ids="cpu-torch cuda-torch off other-rocm no-gpu login-node integrated other-arch hf-5 quote no-deepspeed".split(),
+    ids="cpu-torch cuda-torch off other-rocm no-gpu login-node integrated other typo hf-5 quote no-deepspeed".split(),
 )
 def test_traps(settings, status, check, words):
     line = examine(status=status, **settings)[check]
@@ -70,10 +72,14 @@ def test_no_hipcc_matters_only_to_ops_that_are_not_built(tmp_path):
     assert examine(status=0, **machine)["transformer_inference"].startswith("ready")
 
 
-def test_missing_hipblas_headers(tmp_path):
-    root = linked_copy(NEWEST.rocm_root, tmp_path / "rocm", "include/hipblas")
-    found = examine(status=1, ROCM_PATH=root, DS_ROCM_COMPAT_CACHE=tmp_path / "cache")
-    assert "apt install hipblas-dev" in found["rocm"]
+@pytest.mark.parametrize("library", ["hipblas", "hipsparse", "hipblaslt", "hipsolver"])
+def test_an_op_cant_be_built_without_a_header_that_it_includes(library, tmp_path):
+    root = linked_copy(NEWEST.rocm_root, tmp_path / "rocm", f"include/{library}", "bin")
+    shutil.copytree(NEWEST.rocm_root / "bin", root / "bin", symlinks=True)
+    found = examine(ROCM_PATH=root, DS_ROCM_COMPAT_CACHE=tmp_path / "cache")
+    assert found["fused_adam"].startswith("can't") and f"apt install {library}-dev" in found["fused_adam"]
+    assert found["fused_decoder"].startswith("will build")
+    assert found["transformer_inference"].startswith("can't" if library == "hipblas" else "will build")
 
 
 def test_missing_python_headers(tmp_path):
@@ -83,7 +89,7 @@ def test_missing_python_headers(tmp_path):
 
 def test_no_permission_for_the_gpu(tmp_path):
     (tmp_path / "kfd").touch(0o000)
-    before = f"cli.doctor.KFD = pathlib.Path('{tmp_path}/kfd')"
+    before = f"import ds_rocm_compat.cli.doctor; cli.doctor.KFD = pathlib.Path('{tmp_path}/kfd')"
     assert (
         "usermod -aG render,video" in examine(before=before, prefix=UNPRIVILEGED, status=1, DS_ROCM_RIG_GPUS="")["gpus"]
     )

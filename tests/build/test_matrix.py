@@ -1,4 +1,4 @@
-"""Both main ops on every stack of the matrix. CI runs the two corners."""
+"""Both main ops on every stack of the matrix. CI runs the two corners of ROCm 6, and the latest stack."""
 
 import re
 import subprocess
@@ -6,9 +6,9 @@ import subprocess
 import pytest
 from code_objects import archs_in, instructions, kernel_resources
 from rig.registries import conda_env
-from stacks import CORNERS, FUSED, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS
+from stacks import CORNERS, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS
 
-from ds_rocm_compat.system.stack import minor_of
+from ds_rocm_compat.system.stack import TESTED, TESTED_ARCHS, minor_of
 
 BINDINGS = {
     "transformer_inference": "ops/csrc/transformer/inference/csrc/pt_binding.cpp",
@@ -31,7 +31,9 @@ def snapshot(stack):
 
 
 @pytest.mark.parametrize(
-    "stack", [pytest.param(stack, marks=() if stack in CORNERS else pytest.mark.full) for stack in MATRIX], ids=str
+    "stack",
+    [pytest.param(stack, marks=() if stack in (*CORNERS, LATEST) else pytest.mark.full) for stack in MATRIX],
+    ids=str,
 )
 def test_both_ops_build_load_and_verify(stack):
     before = snapshot(stack)
@@ -49,6 +51,12 @@ def test_both_ops_build_load_and_verify(stack):
     machine = report["machine"]
     assert (machine["deepspeed"], machine["arch"].split(":")[0]) == (stack.deepspeed, stack.gpu)
     assert machine["torch"].startswith(stack.torch) and machine["hip"].startswith(f"{stack.rocm}.")
+
+
+@pytest.mark.full
+def test_every_arch_compiles():
+    for library in LATEST.cli_json("build", "--arch", ",".join(TESTED_ARCHS))["libraries"].values():
+        assert archs_in(library) == set(TESTED_ARCHS)
 
 
 def test_the_oldest_python():
@@ -92,10 +100,10 @@ def test_kernels_spill_without_launch_bounds(tmp_path):
 
 
 def test_the_matrix_covers_what_we_support():
-    assert {(stack.rocm, stack.gpu) for stack in MATRIX} == {
-        (f"6.{minor}", gpu) for minor in range(4) for gpu in ("gfx942", "gfx1100")
-    }
-    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in range(3, 10)}
+    rows = {(stack.rocm, stack.gpu) for stack in MATRIX}
+    assert rows >= {(f"6.{minor}", gpu) for minor in range(4) for gpu in ("gfx942", "gfx1100")}
+    assert max(rows)[0] == TESTED["ROCm"][1]
+    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in (*range(3, 11), 13)}
     assert {minor_of(stack.deepspeed) for stack in MATRIX} == {(0, minor) for minor in range(14, 21)}
 
 

@@ -1,12 +1,13 @@
 """Stacks and sources that we do not know."""
 
-from stacks import NEWEST
+import pytest
+from stacks import APPS_PINS, NEWEST, OLDEST
 
 
 def test_an_untested_stack_is_tried(tiny):
-    result = tiny.load(NEWEST.but(rocm="6.4", gpu="gfx90a"))
+    result = tiny.load(NEWEST.but(gpu="gfx908"))
     assert result["answer"] == 42
-    assert "untested, but trying: ROCm 6.4, gfx90a" in result["stderr"]
+    assert "untested, but trying: gfx908" in result["stderr"]
 
 
 def test_a_source_that_a_fix_does_not_recognise_stops_the_build(private):
@@ -20,7 +21,9 @@ def test_a_source_that_a_fix_does_not_recognise_stops_the_build(private):
     assert private.cli_json("fixes", status=1)["errors"] == [error]
 
 
-def test_an_older_deepspeed_imports_and_is_refused_at_load():
-    error = NEWEST.but(deepspeed="0.13.5", torch="2.3.0", transformers="none").script("load", "transformer_inference")
-    assert "0.13.5 is too old" in error["transformer_inference"]["error"]
-    assert "pip install 'deepspeed>=0.14.0'" in error["transformer_inference"]["error"]
+@pytest.mark.parametrize("stack", [OLDEST.but(deepspeed="0.13.5"), *APPS_PINS], ids=str)
+def test_an_older_deepspeed_imports_and_is_refused_at_load(stack):
+    code = "from deepspeed.ops.op_builder import InferenceBuilder; InferenceBuilder().load()"
+    error = stack.python(code, status=1).stderr.splitlines()[-1]
+    assert f"{stack.deepspeed} is too old" in error
+    assert "pip install 'deepspeed>=0.14.0'" in error

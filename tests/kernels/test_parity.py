@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from stacks import CHECKOUT, CLUSTER, CORNERS, MAIN_OPS, NEWEST, OLDEST, SCRIPTS, TESTS, UNSUPPORTED
+from stacks import CHECKOUT, CLUSTER, CORNERS, LATEST, MAIN_OPS, NEWEST, OLDEST, SCRIPTS, TESTS, UNSUPPORTED
 
 from ds_rocm_compat.fixes.catalog import FIXES
 from ds_rocm_compat.ops import DEFAULT_OPS, OPS
@@ -45,7 +45,7 @@ def test_the_other_ops(op):
 
 
 @FULL
-@pytest.mark.parametrize("stack", [NEWEST, OLDEST.but(deepspeed="0.14.0"), CLUSTER], ids=str)
+@pytest.mark.parametrize("stack", [NEWEST, OLDEST.but(deepspeed="0.14.0"), CLUSTER, LATEST], ids=str)
 def test_the_full_sweep_of_every_other_op(stack):
     ops = [op for op in OTHER_OPS if (stack.deepspeed, op) != ("0.14.0", "fp_quantizer")]
     assert stack.cli_json("verify", *ops, "--full", status=None)["failures"] == []
@@ -72,6 +72,7 @@ SYMPTOMS = {fix.id: (NEWEST, fix.ops[0], fix.case) for fix in FIXES if fix.case}
     "compat-header": (OLDEST, "inference_core_ops", "error: "),
     "warp-32": (OLDEST, "inference_core_ops", "Tile size"),
     "hipblas-calls": (OLDEST, "transformer_inference", "pt_binding.cpp failed"),
+    "hipblas-types": (LATEST, "inference_core_ops", "hipblasDatatype_t"),
     "hipify-names": (OLDEST, "inference_core_ops", "cuda_bf16.h"),
     "gated-template": (OLDEST, "inference_core_ops", "gated_act_fn"),
     "fp6-refusal": (NEWEST, "inference_core_ops", "linear_kernels"),

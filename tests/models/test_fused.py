@@ -6,7 +6,7 @@ import pytest
 from rig.registries import conda_env
 from rig.rocm_torch import site_packages
 from rig.store import call, made
-from stacks import CHECKOUT, CORNERS, NEWEST, OLDEST, TODAY
+from stacks import APPS_PINS, CHECKOUT, CORNERS, LATEST, NEWEST, OLDEST, TODAY
 
 FULL = pytest.mark.full
 RELEASES = [
@@ -29,7 +29,7 @@ def test_every_family_however_it_is_used(stack):
     stack.check("families", "check_ownership.py")
 
 
-@pytest.mark.parametrize("stack", CORNERS, ids=str)
+@pytest.mark.parametrize("stack", [*CORNERS, LATEST, *APPS_PINS], ids=str)
 def test_the_example_generates_the_plain_models_tokens(stack):
     code = "import runpy, sys, torch; print(runpy.run_path(sys.argv[1])['main'](), torch.rig_gpu.launch_count())"
     result = stack.python(code, CHECKOUT / "examples/generate_like_xtts.py")

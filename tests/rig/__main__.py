@@ -22,8 +22,8 @@ def gpu_list(text: str) -> list[str]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("tests/rig/run", description="Run COMMAND on a ROCm stack that needs no AMD GPU.")
-    parser.add_argument("--rocm", default="6.3", help="6.0 to 6.4, or a folder that holds include/hip")
-    parser.add_argument("--torch", default="2.6", help="2.3 to 2.9")
+    parser.add_argument("--rocm", default="6.3", help="6.0 to 6.4, 7.2, or a folder that holds include/hip")
+    parser.add_argument("--torch", default="2.6", help=", ".join(rocm_torch.RELEASES))
     parser.add_argument("--python-version", default=rocm_torch.PYTHON, choices=("3.9", rocm_torch.PYTHON))
     parser.add_argument("--deepspeed", default="newest", help="a release on PyPI, newest or none")
     parser.add_argument("--gpu", default="gfx942", type=gpu_list, help="comma-separated archs, or none")

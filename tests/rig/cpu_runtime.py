@@ -10,6 +10,7 @@ from .registries import conda_env
 from .store import RIG, call, digest, made
 
 SOURCES = RIG / "runtime"
+LLVM = "18.1.8"  # reads the IR of clang 17 too
 
 
 def llvm(version: str) -> Path:
@@ -25,7 +26,7 @@ def libraries() -> Path:
         settings = {
             "PYTHON": Path(sys.executable).resolve(),
             "RETARGET": folder / "retarget.py",
-            "LLVM": llvm("18.1.8") / "bin",  # reads the IR of clang 17 too
+            "LLVM": llvm(LLVM),
             "KERNELS": folder / "kernels",
         }
 

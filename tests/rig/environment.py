@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from packaging.version import Version
+
 from .registries import deepspeed_wheel
 from .rocm_torch import PYTHON, site_packages
 from .store import CHECKOUT, call, digest, made, replace_file
@@ -11,7 +13,7 @@ from .store import CHECKOUT, call, digest, made, replace_file
 
 def suitable_transformers(deepspeed: str) -> str:
     """A release that this DeepSpeed injects into with no help from us."""
-    return "4.40.2" if [int(part) for part in deepspeed.split(".")[:2]] < [0, 18] else "4.52.4"
+    return "4.40.2" if Version(deepspeed) < Version("0.18") else "4.52.4"
 
 
 def shared(torch: Path, deepspeed: str, transformers: str, stock: bool) -> Path:
@@ -33,6 +35,8 @@ def create(folder: Path, torch: Path, deepspeed: str, transformers: str, stock: 
     install = (folder / "bin/pip", "install", "--no-deps", "--no-build-isolation")
     if deepspeed != "none":
         call(*install, deepspeed_wheel(deepspeed))
+        if Version(deepspeed) < Version("0.11.2"):
+            call(*install, "pydantic<2")
     if transformers != "none":
         replace_file(site_packages(folder) / "transformers.pth", f"{_transformers(torch, transformers)}\n")
     if not stock:

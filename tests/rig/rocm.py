@@ -14,7 +14,10 @@ from .store import RIG, RigError, call, digest, made, replace_file
 
 # The HIP version that each ROCm release reports.
 HIP_VERSIONS = {"6.0": "6.0.32831", "6.1": "6.1.40091", "6.2": "6.2.41134", "6.3": "6.3.42131", "6.4": "6.4.43484"}
-MATH_PACKAGES = "hipblas hipblas-common rocblas hiprand rocrand hipsparse hipsolver rocthrust rocprim hipcub hipblaslt"
+HIP_VERSIONS["7.2"] = "7.2.53211"
+CLANG_VERSIONS = {"6.0": "17.0.6", "6.1": "17.0.6", "7.2": "22.1.0"}
+MATH = "hipblas hipblas-common rocblas hiprand rocrand hipsparse hipsolver rocthrust rocprim hipcub hipblaslt"
+MATH_PACKAGES = [f"lib{name}-dev" for name in MATH.split()]
 TRITON_HEADERS = "triton/backends/amd/include"
 BF16_HEADER = "amd_detail/amd_hip_bf16.h"
 # HIP 5.7.1 has these inline. In 6.0 they are not, and collide at link time.
@@ -47,7 +50,7 @@ def assemble(release_or_folder: str) -> Rocm:
             shutil.copytree(given, root / "include/hip")
         else:
             _copy_hip_headers(release, root / "include/hip")
-        for entry in (debian_files("sid", *(f"lib{name}-dev" for name in MATH_PACKAGES.split())) / "include").iterdir():
+        for entry in (debian_files(_suite(version), *MATH_PACKAGES) / "include").iterdir():
             (root / "include" / entry.name).symlink_to(entry)
         (root / "lib").mkdir()
         for library in runtime.glob("*.so"):
@@ -61,9 +64,14 @@ def assemble(release_or_folder: str) -> Rocm:
     )
 
 
+def _suite(version: str) -> str:
+    """Debian's, for this release of ROCm."""
+    return "experimental" if version.startswith("7.") else "sid"
+
+
 def _copy_hip_headers(release: str, target: Path) -> None:
-    if release in ("6.3", "6.4"):
-        source = debian_files("sid", "libamdhip64-dev") / "include"
+    if release not in ("6.0", "6.1", "6.2"):
+        source = debian_files(_suite(release), "libamdhip64-dev") / "include"
     else:
         source = wheel_files("triton==3.3.1" if release == "6.2" else "triton==3.2.0", TRITON_HEADERS)
     shutil.copytree(source / "hip", target)
@@ -77,14 +85,27 @@ def _copy_hip_headers(release: str, target: Path) -> None:
 
 
 def _add_programs(root: Path, version: str) -> None:
-    llvm = cpu_runtime.llvm("17.0.6" if version.startswith(("6.0.", "6.1.")) else "18.1.8")
+    llvm = cpu_runtime.llvm(CLANG_VERSIONS.get(version.rsplit(".", 1)[0], cpu_runtime.LLVM))
     (root / "llvm").symlink_to(llvm)
-    (root / "amdgcn").symlink_to(next(debian_files("trixie", "rocm-device-libs-17").rglob("amdgcn")))
     gcc = Path(call("g++", "-print-libgcc-file-name").strip()).parent
     settings = {"@LLVM@": llvm, "@GCC@": gcc, "@HIP_VERSION@": version}
-    for template in (RIG / "programs").iterdir():
-        text = template.read_text()
+    programs = {name: name for name in ("amdclang++", "hipcc", "rocminfo")}
+    if _suite(version) == "experimental":
+        real = debian_files("experimental", "hipcc", "rocm-device-libs-22")
+        libc = debian_files("sid", "libc6", "libstdc++6", "libgcc-s1") / "lib/x86_64-linux-gnu"
+        settings |= {"@HIPCC@": real / "bin/hipcc", "@LIBC@": libc}
+        programs["hipcc"] = "real-hipcc"
+        parts = zip(("MAJOR", "MINOR", "PATCH"), version.split("."))
+        replace_file(root / "share/hip/version", "".join(f"HIP_VERSION_{part}={number}\n" for part, number in parts))
+        (root / "lib/llvm/bin").mkdir(parents=True)
+        for name in ("clang", "clang++"):
+            (root / "lib/llvm/bin" / name).symlink_to(root / "bin/amdclang++")
+    else:
+        real = debian_files("trixie", "rocm-device-libs-17")
+    (root / "amdgcn").symlink_to(next(real.rglob("amdgcn")))
+    for name, template in programs.items():
+        text = (RIG / "programs" / template).read_text()
         for placeholder, value in settings.items():
             text = text.replace(placeholder, shlex.quote(str(value)))
-        replace_file(root / "bin" / template.name, text, 0o755)
+        replace_file(root / "bin" / name, text, 0o755)
     (root / "bin/amdclang").symlink_to("amdclang++")

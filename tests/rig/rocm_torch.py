@@ -21,6 +21,8 @@ RELEASES = {
     "2.7": "2.7.1",
     "2.8": "2.8.0",
     "2.9": "2.9.1",
+    "2.10": "2.10.0",
+    "2.13": "2.13.0",
 }
 # What DeepSpeed needs in one release or another, and what installing and testing this project needs.
 PACKAGES = """
@@ -59,6 +61,10 @@ def site_packages(prefix: Path) -> Path:
     return next(path for path in prefix.glob("lib/python3.*/site-packages") if not path.parent.is_symlink())
 
 
+def _minor(version: str) -> int:
+    return int(version.split(".")[1])
+
+
 def prepare(release: str, python: str) -> Path:
     """The prefix of an environment with this torch."""
     version = RELEASES.get(release, release)
@@ -66,7 +72,8 @@ def prepare(release: str, python: str) -> Path:
         raise RigError(f"--torch takes {', '.join(RELEASES)} or a full version such as 2.3.1")
     numpy = "numpy<2" if version.startswith("2.3.") else "numpy"
     name = f"torch-{version}" + ("" if python == PYTHON else f"-python-{python}")
-    prefix = conda_env(name, f"pytorch-cpu=={version}", f"python={python}", "setuptools<80", "pip", numpy)
+    package = f"pytorch =={version} cpu_generic*" if _minor(version) >= 10 else f"pytorch-cpu=={version}"
+    prefix = conda_env(name, package, f"python={python}", "setuptools<80", "pip", numpy)
     torch = site_packages(prefix) / "torch"
     pip = (prefix / "bin/python", "-m", "pip")
     runtime = cpu_runtime.libraries()
@@ -121,12 +128,13 @@ def _build_libraries(torch: Path, runtime: Path) -> None:
         rocm.assemble("6.2").root / "include",
     )
     flags = [
-        "-std=c++17",
+        "-std=c++20",
         "-O0",
         "-shared",
         "-fPIC",
         "-D__HIP_PLATFORM_AMD__",
         "-DUSE_ROCM",
+        f"-DRIG_HIPIFY_V2={int('2.0.0' in (torch / 'utils/hipify/version.py').read_text())}",
         *(f"-I{path}" for path in includes),
     ]
     link = [f"-L{lib}", "-Wl,-rpath,$ORIGIN", "-Wl,--no-as-needed", "-lc10", "-lamdhip64"]
@@ -146,7 +154,7 @@ def _build_libraries(torch: Path, runtime: Path) -> None:
 def _add_python(torch: Path, version: str) -> None:
     replace_file(torch / "rig_gpu.py", (BACKEND / "rig_gpu.py").read_text())
     footers = {"version.py": VERSION_FOOTER.format(version=version), "__init__.py": INIT_FOOTER}
-    if not version.startswith(("2.3.", "2.4.", "2.5.")):
+    if _minor(version) >= 6:
         footers["_inductor/runtime/triton_helpers.py"] = TRITON_FOOTER
     for name, footer in footers.items():
         original = re.split(r"\n.*  # rig\n", (torch / name).read_text())[0]

@@ -1,9 +1,11 @@
 """Archs, versions and capacity."""
 
+from pathlib import Path
+
 import pytest
 
 from ds_rocm_compat.messages import CompatError
-from ds_rocm_compat.system import archs, capacity, toolchain
+from ds_rocm_compat.system import advice, archs, capacity, toolchain
 from ds_rocm_compat.system.stack import untested
 
 
@@ -66,8 +68,39 @@ def test_the_job_count_follows_what_this_process_may_use(files, jobs, tmp_path, 
 
 def test_newer_versions_and_other_archs_are_called_untested():
     assert untested({"DeepSpeed": "0.20.4+abc", "torch": "2.9.1+rocm6.3", "ROCm": "6.0"}, ["gfx942:xnack-"]) == []
-    versions = {"DeepSpeed": "0.21.0", "torch": "2.10.0", "ROCm": "6.4"}
-    assert untested(versions, ["gfx90a"]) == ["DeepSpeed 0.21.0", "torch 2.10.0", "ROCm 6.4", "gfx90a"]
+    versions = {"DeepSpeed": "0.21.0", "torch": "2.15.0", "ROCm": "7.13"}
+    assert untested(versions, ["gfx908"]) == ["DeepSpeed 0.21.0", "torch 2.15.0", "ROCm 7.13", "gfx908"]
+
+
+@pytest.mark.parametrize(
+    ("built", "gpu", "runs"),
+    [
+        ("gfx942", "gfx942:sramecc+:xnack-", True),
+        ("gfx942:xnack-", "gfx942:sramecc+:xnack-", True),
+        ("gfx942:xnack+", "gfx942:sramecc+:xnack-", False),
+        ("gfx1100", "gfx1101", False),
+        ("gfx11-generic", "gfx1151", True),
+        ("gfx9-generic", "gfx90a", False),
+    ],
+)
+def test_which_code_runs_on_a_gpu(built, gpu, runs):
+    assert archs.covers([built], [gpu]) == runs
+
+
+@pytest.mark.parametrize(
+    ("manager", "root", "cure"),
+    [
+        ("apt", "/opt/rocm", "apt install hipblas-dev`"),
+        ("apt", "/usr", "apt install libhipblas-dev`"),
+        ("dnf", "/usr", "dnf install hipblas-devel`"),
+        ("pacman", "/opt/rocm", "pacman -S hipblas`"),
+        ("apt", "/nix/store/abc-clr", "Add hipblas to this environment"),
+        ("apt", "/venv/site-packages/_rocm_sdk_core", "rocm-sdk init"),
+    ],
+)
+def test_cures_fit_the_kind_of_install(manager, root, cure, monkeypatch):
+    monkeypatch.setattr("os.path.exists", lambda path: path == f"/usr/bin/{manager}")
+    assert cure in advice.for_headers(["hipblas"], Path(root))
 
 
 def test_rocm_7_13_is_not_taken_for_7_1(tmp_path, monkeypatch):

@@ -7,16 +7,15 @@ a shell, so no path of the user's may appear among them.
 from __future__ import annotations
 
 import re
-import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
-from ..messages import CompatError
 from ..sources import CSRC, OURS
 from ..system.stack import release_of
 from ..system.toolchain import Rocm, Toolchain
+from .headers import python_headers, require_math_headers
 from .plan import Plan
 
 LIBRARY = "module.so"
@@ -34,30 +33,11 @@ class Command:
     arguments: list[str]
 
 
-def python_headers() -> Path:
-    folder = Path(sysconfig.get_config_var("INCLUDEPY"))
-    for candidate in (Path(sysconfig.get_path("include")), folder):
-        if (candidate / "Python.h").is_file():
-            return candidate
-    version = sysconfig.get_python_version()
-    raise CompatError(f"Python's headers are not in {folder}. Run `sudo apt install python{version}-dev`.")
-
-
-def require_math_headers(rocm: Rocm) -> None:
-    needed = {"hipblas/hipblas.h": "hipblas-dev", "thrust/complex.h": "rocthrust-dev"}  # torch's headers need thrust
-    if missing := [package for header, package in needed.items() if not (rocm.root / "include" / header).is_file()]:
-        raise CompatError(
-            f"The ROCm in {rocm.root} lacks the hipBLAS or rocThrust headers. "
-            f"Run `sudo apt install {' '.join(missing)}` (on Debian, prefix `lib`; on Fedora, `-devel`)."
-        )
-
-
 def link_outside_folders(plan: Plan, toolchain: Toolchain, folder: Path) -> None:
     links = {"torch": plan.draft.stack.torch_folder, "python": python_headers(), f"compat/{OURS}": CSRC}
     (folder / "compat").mkdir()
     if toolchain.rocm:
-        if not plan.op.is_ours:
-            require_math_headers(toolchain.rocm)
+        require_math_headers(toolchain.rocm, plan)
         links["rocm"] = toolchain.rocm.root
     for name, target in links.items():
         (folder / name).symlink_to(target)
@@ -71,7 +51,7 @@ def compile_commands(plan: Plan, toolchain: Toolchain, archs: tuple[str, ...]) -
     common += [f"-I{folder}" for folder in (*op.include_dirs, "compat")]
     common += [f"-isystem{folder}" for folder in ("torch/include", "torch/include/torch/csrc/api/include", "python")]
     if rocm:
-        compiler = [str(rocm.hipcc), *HIP_FLAGS, *(f"--offload-arch={arch}" for arch in archs)]
+        compiler = [*_hip_compiler(rocm), *HIP_FLAGS, *(f"--offload-arch={arch}" for arch in archs)]
         compiler += [f"-DROCM_VERSION_{part}={number}" for part, number in zip(("MAJOR", "MINOR"), rocm.hip_version)]
         compiler += ["-fclang-abi-compat=17"] if rocm.hip_version >= (6, 2) else []  # clang 18 mangles unlike g++
         compiler += ["-isystemrocm/include"] if rocm.root != Path("/usr") else []
@@ -99,13 +79,27 @@ def link_command(plan: Plan, toolchain: Toolchain) -> Command:
     # torch's folder comes first: its wheel brings the HIP libraries that this process runs on.
     libraries = ["-Ltorch/lib", "-lc10", *([] if op.is_ours else ["-ltorch_cpu", "-ltorch", "-ltorch_python"])]
     if toolchain.rocm:
-        libraries += ["-Lrocm/lib", "-Lrocm/lib64", *([] if op.is_ours else ["-lc10_hip", "-ltorch_hip"]), "-lamdhip64"]
+        libraries += ["-Lrocm/lib", "-Lrocm/lib64", *([] if op.is_ours else ["-lc10_hip", "-ltorch_hip"])]
+        libraries += [_hip_runtime(plan, toolchain.rocm)]
         libraries += ["-Wl,--gc-sections"]  # the functions that ours stand in for call kernels that we leave out
     # One binary serves as the JIT module and as the prebuilt one, which has another name.
     prebuilt_name = op.import_name.rpartition(".")[2]
     alias = [f"-Wl,--defsym=PyInit_{prebuilt_name}=PyInit_{op.name}"] if prebuilt_name != op.name else []
     flags = [*libraries, *alias, *op.link_flags, *plan.draft.link_flags]
     return Command(f"{op.name}.so", [*toolchain.cxx, "-shared", *map(_object, _sources(plan)), *flags, "-o", LIBRARY])
+
+
+def _hip_compiler(rocm: Rocm) -> list[str]:
+    flags = [] if rocm.compiler.name == "hipcc" else ["--rocm-path=rocm", "--hip-path=rocm", "-x", "hip"]
+    bitcode = "lib/llvm/amdgcn/bitcode"  # where pip's ROCm has it, and clang does not look
+    return [str(rocm.compiler), *flags, *[f"--rocm-device-lib-path=rocm/{bitcode}"] * (rocm.root / bitcode).is_dir()]
+
+
+def _hip_runtime(plan: Plan, rocm: Rocm) -> str:
+    """pip's core package has it only under its versioned name."""
+    versioned = rocm.root / f"lib/libamdhip64.so.{rocm.hip_version[0]}"
+    has_plain = any((root / "lib/libamdhip64.so").exists() for root in (plan.draft.stack.torch_folder, rocm.root))
+    return f"-l:{versioned.name}" if versioned.exists() and not has_plain else "-lamdhip64"
 
 
 def _sources(plan: Plan) -> list[str]:

@@ -25,6 +25,7 @@ class Request:
 
     op: Op
     archs: tuple[str, ...]
+    gpus: tuple[str, ...] = ()  # if known, any library that runs on these serves
 
     @functools.cached_property
     def key(self) -> str:
@@ -39,7 +40,7 @@ class Request:
             identity: str | None = self.toolchain.identity
         except CompatError:
             identity = None
-        return store.find(self.op.name, self.key, self.archs, identity, among)
+        return store.find(self.op.name, self.key, self.gpus or self.archs, identity, among)
 
     def obtain(self) -> Path:
         """The library, built now if need be."""

@@ -30,6 +30,6 @@ def apply(module: ModuleType) -> None:
 
 def _is_usable(builder: Any) -> bool:
     try:
-        return bool(prebuilt(request_of(builder, archs.requested() or archs.detected())))
+        return bool(prebuilt(request_of(builder, archs.usable() or archs.requested())))
     except CompatError:
         return False

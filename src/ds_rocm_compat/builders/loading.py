@@ -31,8 +31,14 @@ class OwnBuilder:
 
 
 def request_of(builder: Any, wanted: tuple[str, ...] | None = None) -> Request:
-    op = describe(builder)
-    return Request(op, (archs.targets() if wanted is None else wanted) if op.on_gpu else ())
+    """For this process, or else for the `wanted` archs."""
+    if not (op := describe(builder)).on_gpu:
+        return Request(op, ())
+    return Request(op, archs.targets(), archs.usable()) if wanted is None else Request(op, wanted)
+
+
+def request_ahead_of_time(builder: Any, wanted: tuple[str, ...] = ()) -> Request:
+    return request_of(builder, (wanted or archs.targets(ahead_of_time=True)) if facts_of(builder.name).on_gpu else ())
 
 
 def prebuilt(request: Request, explain: bool = False) -> Path | None:
@@ -53,7 +59,8 @@ def _fault_of(path: Path, request: Request) -> str | None:
         return "it was built without our fixes, or has been changed since"
     if label.key != request.key:
         return f"it was built for other sources, fixes, torch or CPU ({label.description})"
-    return None if archs.covers(label.archs, request.archs) else f"it was built for {', '.join(label.archs)}"
+    runs_here = archs.covers(label.archs, request.gpus or request.archs)
+    return None if runs_here else f"it was built for {', '.join(label.archs)}"
 
 
 def load(builder: Any, use_prebuilt: bool) -> ModuleType:

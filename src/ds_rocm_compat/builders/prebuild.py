@@ -13,7 +13,7 @@ from typing import Any
 from ..messages import CompatError
 from ..ops import facts_of
 from .describe import is_built_by_us
-from .loading import OwnBuilder, request_of
+from .loading import OwnBuilder, request_ahead_of_time
 from .support import why_unsupported
 
 REQUEST = "ds_rocm_compat_request"  # an attribute of our extensions
@@ -57,7 +57,7 @@ def extension(builder: Any) -> Any:
 
 
 def _stand_for(builder: Any, extension: Any) -> Any:
-    setattr(extension, REQUEST, request := request_of(builder))
+    setattr(extension, REQUEST, request := request_ahead_of_time(builder))
     extension.name = request.op.import_name
     return extension
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 
-from ..builders.installed import stdout_to_stderr
 from ..messages import CompatError, say
-from . import bench, build, cache, doctor, fixes, verify
 from .common import UsageError, version_of
 
 
 def _parser() -> argparse.ArgumentParser:
+    from . import bench, build, cache, doctor, fixes, verify
+
     parser = argparse.ArgumentParser("ds-rocm-compat", description="Makes DeepSpeed's compiled ops work on AMD GPUs.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version_of(parser.prog)}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -27,15 +28,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    options, report = _parser().parse_args(), {"version": version_of("ds-rocm-compat")}
+    report = {"version": version_of("ds-rocm-compat")}
     try:
+        if sys.platform != "linux":  # where the commands cannot even be imported
+            raise CompatError("It works only on Linux, so it is off here, and DeepSpeed runs as it would without it.")
+        from ..builders.installed import stdout_to_stderr
+
+        options = _parser().parse_args()
         with stdout_to_stderr():
             result = options.module.run(options)
     except UsageError as error:
         options.parser.error(str(error))
     except (CompatError, OSError) as error:
         say(str(error))
-        if options.json:
+        if "--json" in sys.argv:
             print(json.dumps({"ok": False, "error": str(error), **report}))
         return 1
     except KeyboardInterrupt:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..builders.describe import is_built_by_us
 from ..builders.installed import builders
-from ..builders.loading import request_of
+from ..builders.loading import request_ahead_of_time
 from ..builders.support import why_unsupported
 from ..messages import CompatError
 from ..ops import DEFAULT_OPS, facts_of
@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     names = list(dict.fromkeys(names + [companion for name in names if (companion := facts_of(name).companion)]))
     if reason := next(filter(None, map(why_unsupported, names)), None):
         raise CompatError(reason)
-    libraries = {name: str(request_of(known[name], requested or None).fill_cache()) for name in names}
+    requests = [request_ahead_of_time(known[name], requested) for name in names]
+    libraries = {request.op.name: str(request.fill_cache()) for request in requests}
     return {"ok": True, "libraries": libraries}
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import hook
-from ..build.commands import python_headers, require_math_headers
+from ..build.headers import python_headers, require_math_headers
 from ..build.plan import make_plan
 from ..builders import installed, loading
 from ..builders.describe import is_built_by_us, is_deepspeeds
@@ -100,15 +100,13 @@ def _gpus() -> Verdict:
             "torch sees none. To build for another machine, run `export PYTORCH_ROCM_ARCH=gfx942` with its arch."
         )
     targets = archs.targets()
-    if not any(archs.covers(targets, [gpu]) for gpu in seen):
-        raise CompatError(
-            f"this machine has {', '.join(seen)}, but {', '.join(targets)} is asked for. "
-            f"Run `unset {' '.join(archs.VARIABLES)}`."
-        )
     detail = f"{', '.join(seen)}; building for {', '.join(targets)}"
     if not archs.covers(targets, seen[:1]):
         usable = next(index for index, gpu in enumerate(seen) if archs.covers(targets, [gpu]))
         return "warning", f"{detail}, which is not the first. Run `export HIP_VISIBLE_DEVICES={usable}`."
+    if requested and not archs.covers(requested, archs.usable()):
+        cure = f"Unless you mean that, run `unset {' '.join(archs.VARIABLES)}`."
+        return "warning", f"{detail}, but `build` and prebuilds would be for {', '.join(requested)}. {cure}"
     return _tested(detail, {}, targets)
 
 
@@ -126,10 +124,10 @@ def _op(builder: Any) -> Verdict:
     request = loading.request_of(builder)
     if where := "prebuilt" if loading.prebuilt(request) else request.cached() and "in the cache":
         return "ready", where
-    make_plan(probe(), op := request.op)
+    plan = make_plan(probe(), op := request.op)
     python_headers()
-    if (rocm := request.toolchain.rocm) and not op.is_ours:
-        require_math_headers(rocm)
+    if rocm := request.toolchain.rocm:
+        require_math_headers(rocm, plan)
     folders.first_writable()
     return "will build", f"at first use, or now with `ds-rocm-compat build {op.name}`"
 

@@ -30,6 +30,13 @@ FIXES = (
         issue=5474,
     ),
     Fix(
+        "hipblas-types",
+        "Names matrices' element types as HIP does, since hipBLAS 3 has dropped the name that hipify gives",
+        "`unknown type name 'hipblasDatatype_t'` with ROCm 7",
+        GPU_OPS,
+        [Rewrite("hipblas-types")],
+    ),
+    Fix(
         "hipblas-link",
         "Links hipBLAS",
         "`undefined symbol: hipblasDestroy`",

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 from ..messages import CompatError
+from ..system.stack import minor_of
 from . import checkpoint, fused, injection
 from .bound import is_enabled
 from .families import family_of
@@ -41,7 +43,7 @@ def apply(module: ModuleType) -> None:
             during.enter_context(_on_its_own_gpu(model, config))
             during.enter_context(_weights_and_buffers(model, config))
             if is_fused:  # the engine still converts the model, and moves it
-                during.enter_context(_changed(config, "replace_with_kernel_inject", False))
+                during.enter_context(_without_injection(engine, config))
             initialise(engine, model, config)
         if is_fused:
             fused.fuse(model)
@@ -86,6 +88,17 @@ def _changed(config: Any, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(config, name, original)
+
+
+def _without_injection(engine: Any, config: Any) -> Any:
+    if minor_of(sys.modules["deepspeed"].__version__) != (0, 8):
+        return _changed(config, "replace_with_kernel_inject", False)
+    vars(engine)["_apply_injection_policy"] = _nothing  # with the setting off, 0.8 would try to split the model
+    return ExitStack()
+
+
+def _nothing(*arguments: Any) -> None:
+    pass
 
 
 def _on_its_own_gpu(model: Any, config: Any) -> Any:

@@ -10,6 +10,15 @@ from ..messages import CompatError
 
 VARIABLES = ("PYTORCH_ROCM_ARCH", "GPU_ARCHS")
 _ARCH = re.compile(r"gfx(?:(?:[6-9]|1\d)\d[\da-f]|(?:9|1\d)(?:-\d)?-generic)(?::sramecc[+-])?(?::xnack[+-])?")
+# From LLVM's AMDGPU usage guide.
+_GENERIC = {
+    "gfx9-generic": "gfx90[02469c]",
+    "gfx9-4-generic": "gfx942|gfx950",
+    "gfx10-1-generic": "gfx101[0-3]",
+    "gfx10-3-generic": "gfx103[0-6]",
+    "gfx11-generic": "gfx11[05][0-3]",
+    "gfx12-generic": "gfx120[01]",
+}
 
 
 def parse(text: str, origin: str) -> tuple[str, ...]:
@@ -37,8 +46,13 @@ def processor(arch: str) -> str:
 
 def covers(built: Iterable[str], wanted: Iterable[str]) -> bool:
     """Whether code for `built` runs on all of `wanted`. Code that names no feature suits any setting."""
-    offered = [set(arch.split(":")) for arch in built]
-    return all(any(offer <= set(arch.split(":")) for offer in offered) for arch in wanted)
+    offers = [arch.split(":") for arch in built]
+
+    def runs_on(arch: str, name: str, *features: str) -> bool:
+        is_member = name in _GENERIC and re.fullmatch(_GENERIC[name], processor(arch))
+        return bool(is_member or name == processor(arch)) and set(features) <= set(arch.split(":"))
+
+    return all(any(runs_on(arch, *offer) for offer in offers) for arch in wanted)
 
 
 def gpus() -> list[str]:
@@ -49,20 +63,25 @@ def gpus() -> list[str]:
     return [torch.cuda.get_device_properties(index).gcnArchName for index in range(count)]
 
 
-def detected() -> tuple[str, ...]:
-    """The GPUs that torch can use. It has no kernels for an integrated one."""
+def usable() -> tuple[str, ...]:
+    """The GPUs that torch can use, with their features. It has no kernels for an integrated one."""
     import torch
 
-    seen = {processor(arch) for arch in gpus()}
-    return tuple(sorted(seen & set(map(processor, torch.cuda.get_arch_list())) or seen))
+    seen = sorted(set(gpus()))
+    return tuple([arch for arch in seen if covers(map(processor, torch.cuda.get_arch_list()), [arch])] or seen)
+
+
+def detected() -> tuple[str, ...]:
+    return tuple(sorted(set(map(processor, usable()))))
 
 
 def requested() -> tuple[str, ...]:
     return next(filter(None, (parse(os.environ.get(name, ""), name) for name in VARIABLES)), ())
 
 
-def targets() -> tuple[str, ...]:
-    archs = requested() or detected()
+def targets(ahead_of_time: bool = False) -> tuple[str, ...]:
+    """Images and other projects' builds leave the variables set, so a process that has GPUs goes by those."""
+    archs = (requested() or detected()) if ahead_of_time else (detected() or requested())
     if not archs:
         raise CompatError(
             "torch sees no AMD GPU, so there is no telling which to build for. "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib.util
 import os
 import re
 import shlex
@@ -13,24 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..messages import CompatError
+from . import advice
 from .stack import minor_of
 
 ROCM_VARIABLES = ("ROCM_HOME", "ROCM_PATH")  # in torch's order
 INSTALL_ROOT = Path("/opt")
-INSTALL_ADVICE = (
-    "Install ROCm's development packages (from AMD's repository: `sudo apt install rocm-hip-sdk`), "
-    "or set ROCM_PATH to the folder that holds bin/hipcc."
-)
+COMPILERS = ("bin/hipcc", "bin/amdclang++", "lib/llvm/bin/clang++", "llvm/bin/clang++")
 
 
 @dataclass(frozen=True)
 class Rocm:
     root: Path
     hip_version: tuple[int, ...]
-
-    @property
-    def hipcc(self) -> Path:
-        return self.root / "bin/hipcc"
+    compiler: Path  # hipcc, or clang where there is none
 
     @property
     def release(self) -> str:
@@ -41,15 +37,16 @@ class Rocm:
         clang_folders = [self.root / name for name in ("llvm/bin", "lib/llvm/bin", "bin")]
         clangs = [Path(folder, "clang++") for folder in (os.environ.get("HIP_CLANG_PATH"), *clang_folders) if folder]
         headers = sorted((self.root / "include/hip").rglob("*.h"))
-        return [self.hipcc, *[clang for clang in clangs if clang.is_file()][:1], *headers]
+        return [self.compiler, *[clang for clang in clangs if clang.is_file()][:1], *headers]
 
 
 def _rocm_at(root: Path) -> Rocm | None:
     header = root / "include/hip/hip_version.h"  # unlike .info, every packaging has it
-    if not (os.path.isfile(root / "bin/hipcc") and os.path.isfile(header)):
+    compiler = next((root / name for name in COMPILERS if os.path.isfile(root / name)), None)
+    if not (compiler and os.path.isfile(header)):
         return None
     numbers = re.findall(r"define HIP_VERSION_(?:MAJOR|MINOR|PATCH)\s+(\d+)", header.read_text())
-    return Rocm(root, tuple(map(int, numbers))) if len(numbers) == 3 else None
+    return Rocm(root, tuple(map(int, numbers)), compiler) if len(numbers) == 3 else None
 
 
 def find_rocm(torch_hip: str) -> Rocm:
@@ -57,14 +54,21 @@ def find_rocm(torch_hip: str) -> Rocm:
         if value := os.environ.get(variable, "").strip():
             if rocm := _rocm_at(Path(value).expanduser().absolute()):
                 return rocm
-            raise CompatError(f"{variable} is {value}, which lacks bin/hipcc or HIP's headers. {INSTALL_ADVICE}")
-    hipcc = shutil.which("hipcc")
-    on_path = [*Path(hipcc).resolve().parents][1:3] + [Path(hipcc).absolute().parent.parent] if hipcc else []
+            fault = f"{variable} is {value}, which lacks a compiler or HIP's headers."
+            raise CompatError(f"{fault} {advice.for_compiler()}")
+    # torch runs on pip's ROCm if there is one, so no other will do.
+    specs = filter(None, map(importlib.util.find_spec, advice.PIP_PACKAGES))
+    if from_pip := [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]:
+        if rocm := next(filter(None, map(_rocm_at, from_pip)), None):
+            return rocm
+        raise CompatError(f"The ROCm in {from_pip[0]} lacks a compiler or HIP's headers. {advice.PIP_ADVICE}")
+    program = shutil.which("hipcc") or shutil.which("amdclang++")
+    on_path = [*Path(program).resolve().parents][1:4] + [Path(program).absolute().parent.parent] if program else []
     installed = sorted(INSTALL_ROOT.glob("rocm*"), key=lambda root: minor_of(root.name[5:]) != minor_of(torch_hip))
     for root in on_path + installed:
         if rocm := _rocm_at(root):
             return rocm
-    raise CompatError(f"There is no hipcc: torch's wheel holds ROCm's libraries, but no compiler. {INSTALL_ADVICE}")
+    raise CompatError(f"There is no hipcc, nor ROCm's clang: torch's wheel holds no compiler. {advice.for_compiler()}")
 
 
 def words_of(variable: str) -> list[str]:

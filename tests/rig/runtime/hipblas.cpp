@@ -118,3 +118,8 @@ int hipblasGemmEx_v2(void* handle, int op_a, int op_b, int m, int n, int k, cons
                                           beta, c, c_type, ldc, 0, 1, compute_type, algorithm);
 }
 }
+
+// hipBLAS 3 has them without the suffix.
+asm(".globl hipblasGemmEx, hipblasGemmStridedBatchedEx\n"
+    ".set hipblasGemmEx, hipblasGemmEx_v2\n"
+    ".set hipblasGemmStridedBatchedEx, hipblasGemmStridedBatchedEx_v2");

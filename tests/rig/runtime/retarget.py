@@ -1,6 +1,6 @@
-"""retarget.py LLVM_BIN CODE_OBJECT KERNEL OUTPUT: one kernel's amdgcn IR as an x86-64 shared object.
+"""retarget.py LLVM CODE_OBJECT KERNEL OUTPUT: one kernel's amdgcn IR as an x86-64 shared object.
 
-The rig's hipcc embeds each code object's optimised IR. This rewrites that IR line by line, so that
+The rig's clang embeds each code object's optimised IR. This rewrites that IR line by line, so that
 it keeps the GPU's semantics on x86 and calls the runtime for what only a GPU has.
 """
 
@@ -21,7 +21,7 @@ FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 WAVE_WIDE = re.compile(r"@rig_(ds_bpermute|ballot_i\d+|exec_i\d+|readfirstlane|wave_barrier)\(")
 GPU_ONLY = re.compile(
     r',? addrspace\(\d\)| #\d+| syncscope\("[^"]*"\)|,? comdat(\([^)]*\))?| amdgpu_kernel| noalias'
-    r"|, !(invariant.load|tbaa|noalias|alias.scope|amdgpu\.[\w.]+) !\d+"
+    r"|, !(invariant.load|tbaa|noalias[.a-z]*|alias.scope|amdgpu\.[\w.]+) !\d+"
 )
 
 
@@ -32,7 +32,7 @@ def embedded_bitcode(elf: bytes) -> bytes:
     for name, _, _, _, offset, size in sections:
         if elf.startswith(b".llvmbc\0", sections[names_index][4] + name):
             return elf[offset : offset + size]
-    sys.exit("the code object has no embedded IR: it was not built with the rig's hipcc")
+    sys.exit("the code object has no embedded IR: it was not built with the rig's clang")
 
 
 def split_arguments(text: str) -> list[str]:
@@ -71,7 +71,8 @@ def memory_checks(line: str) -> list[str]:
 
     def check(kind: str, pointer: str, size: str) -> list[str]:
         found = re.match(
-            rf"(?:volatile )?{POINTER}(?: (?:no\w+|align \d+|\w+only|deref\w+\(\d+\)))* (?P<value>.*)", pointer
+            rf"(?:volatile )?{POINTER}(?: (?:no\w+|align \d+|\w+only|(?:deref|captures)\w*\([^)]*\)))* (?P<value>.*)",
+            pointer,
         )
         assert found, line
         return (
@@ -198,7 +199,9 @@ def main(llvm: str, code_object: str, kernel: str, output: str) -> None:
     def run(*command: str | Path, stdin: bytes | None = None) -> bytes:
         return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout
 
-    bitcode = embedded_bitcode(Path(code_object).read_bytes())
+    bitcode = embedded_bitcode(elf := Path(code_object).read_bytes())
+    newer = re.search(rb"clang version (2\d\.\d+\.\d+)", elf)  # its IR needs its own tools
+    llvm = f"{Path(llvm).with_name(f'llvm-{newer[1].decode()}') if newer else llvm}/bin"
     ir = run(f"{llvm}/llvm-extract", "-S", "--recursive", "--keep-const-init", f"--func={kernel}", "-", stdin=bitcode)
     draft = f"{output}.{os.getpid()}"
     target = ("-mtriple=x86_64-linux-gnu", "-mcpu=x86-64-v3", "-relocation-model=pic", "-filetype=obj")

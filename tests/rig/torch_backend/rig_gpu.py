@@ -18,7 +18,8 @@ _runtime.rig_launch_count.restype = ctypes.c_long
 _allocator = ctypes.CDLL(str(Path(__file__).parent / "lib/libtorch_hip.so"))
 _allocator.rig_bytes_in_use.restype = _allocator.rig_most_bytes_in_use.restype = ctypes.c_int64
 _MEMORY = 4 << 30
-_WHEEL_ARCHS = "gfx900 gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100"  # as in the official wheels: no integrated GPU
+# As in the official wheels: no integrated GPU.
+_WHEEL_ARCHS = "gfx900 gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100"
 
 
 def launch_count() -> int:
@@ -124,7 +125,7 @@ vars(torch.cuda).update(
     stream=stream,
     current_stream=Stream,
     default_stream=Stream,
-    _maybe_exchange_device=_exchange_device,
+    _maybe_exchange_device=lambda index: _exchange_device(index),
     _is_compiled=lambda: True,
     is_available=lambda: _runtime.rig_gpu_count() > 0,
     device_count=lambda: _runtime.rig_gpu_count(),
@@ -134,7 +135,8 @@ vars(torch.cuda).update(
     # Random numbers come from the CPU's generator.
     get_rng_state=lambda device=None: torch.get_rng_state(),
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
-    **dict.fromkeys(("manual_seed", "manual_seed_all", "empty_cache", "set_stream"), _nothing),
+    # Dynamo wants a function of its own for each.
+    **{name: lambda *args, **kwargs: None for name in ("manual_seed", "manual_seed_all", "empty_cache", "set_stream")},
 )
 vars(torch.cuda.nvtx).update(range_push=_nothing, range_pop=_nothing, mark=_nothing)
 
