@@ -35,12 +35,16 @@ class Request:
     def toolchain(self) -> Toolchain:
         return Toolchain.find(probe().torch_hip, self.op.on_gpu)
 
+    @property
+    def must_run_on(self) -> tuple[str, ...]:
+        return self.gpus or self.archs
+
     def cached(self, among: list[folders.Folder] | None = None) -> Path | None:
         try:
             identity: str | None = self.toolchain.identity
         except CompatError:
             identity = None
-        return store.find(self.op.name, self.key, self.gpus or self.archs, identity, among)
+        return store.find(self.op.name, self.key, self.must_run_on, identity, among)
 
     def obtain(self) -> Path:
         """The library, built now if need be."""

@@ -59,8 +59,7 @@ def _fault_of(path: Path, request: Request) -> str | None:
         return "it was built without our fixes, or has been changed since"
     if label.key != request.key:
         return f"it was built for other sources, fixes, torch or CPU ({label.description})"
-    runs_here = archs.covers(label.archs, request.gpus or request.archs)
-    return None if runs_here else f"it was built for {', '.join(label.archs)}"
+    return None if archs.covers(label.archs, request.must_run_on) else f"it was built for {', '.join(label.archs)}"
 
 
 def load(builder: Any, use_prebuilt: bool) -> ModuleType:

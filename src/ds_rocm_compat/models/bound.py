@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..hook import is_on
+from .. import hook
 from ..messages import say
 
 VARIABLE = "DS_ROCM_COMPAT_FUSED"
 
 
 def is_enabled() -> bool:
-    return is_on("DS_ROCM_COMPAT") and is_on(VARIABLE)
+    return hook.is_enabled() and hook.is_on(VARIABLE)
 
 
 class BoundMethod:
