@@ -9,6 +9,8 @@ import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rig.rocm_torch import site_packages
+
 from ds_rocm_compat.ops import FUSED as FUSED
 from ds_rocm_compat.ops import MAIN_OPS as MAIN_OPS
 from ds_rocm_compat.ops import OPS
@@ -51,7 +53,7 @@ class Stack:
 
     @property
     def site_packages(self):
-        return Path(self.variables["VIRTUAL_ENV"], "lib/python3.11/site-packages")
+        return site_packages(Path(self.variables["VIRTUAL_ENV"]))
 
     def environment(self, changes):
         """A change of None unsets the variable."""
@@ -152,6 +154,7 @@ TODAY = NEWEST.but(transformers="5.27.1")
 CLUSTER = Stack("0.18.6", "2.6", "6.3", "gfx942")
 LATEST = Stack(NEWEST_DEEPSPEED, "2.13", "7.2", "gfx1201", transformers="5.27.1")  # with the real hipcc
 APPS_PINS = [OLDEST.but(deepspeed=release) for release in ("0.10.3", "0.8.3")]  # Coqui's and Tortoise's
+OLD_ABI = OLDEST.but(torch="old-abi", gpu="none", transformers="none")
 CORNERS = (OLDEST, NEWEST)
 # Every ROCm with both archs, and every minor version of DeepSpeed and of torch.
 MATRIX = (
@@ -167,6 +170,7 @@ MATRIX = (
     CLUSTER,
     NEWEST,
     Stack("0.18.6", "2.10", "6.4", "gfx90a"),
-    Stack("0.16.9", "2.13", "7.2", "gfx950"),
+    Stack("0.16.9", "2.12", "7.2", "gfx950"),
+    Stack(NEWEST_DEEPSPEED, "2.14", "7.2", "gfx1151", transformers="5.27.1"),
     LATEST,
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 import packaging
 import pytest
 from code_objects import archs_in
+from rig.rocm_torch import site_packages
 from stacks import CHECKOUT, LATEST, NEWEST, OLDEST, linked_copy, without_rocm
 
 from ds_rocm_compat.messages import CompatError
@@ -95,6 +96,20 @@ def test_pips_rocm_comes_before_the_systems(tiny, tmp_path):
     linked_copy(NEWEST.rocm_root, tmp_path / "_rocm_sdk_devel")
     assert tiny.load(**pip)["answer"] == 42
     assert "_rocm_sdk_devel/bin/hipcc" in next(tiny.cache.rglob("*.log")).read_text()
+
+
+def test_pips_layout_of_the_runtime_and_the_bitcode(tiny, tmp_path):
+    """pip's torch brings no HIP runtime, and pip's ROCm has it only under its versioned name."""
+    root = linked_copy(LATEST.rocm_root, tmp_path / "rocm", "lib/libamdhip64.so", "lib/llvm/amdgcn")
+    (root / "lib/libamdhip64.so.7").symlink_to(LATEST.rocm_root / "lib/libamdhip64.so")
+    (root / "lib/llvm/amdgcn").symlink_to(LATEST.rocm_root / "amdgcn")
+    torch = linked_copy(
+        site_packages(Path(LATEST.variables["CONDA_PREFIX"])) / "torch", tmp_path / "torch", "lib/libamdhip64.so"
+    )
+    before = "import pathlib, ds_rocm_compat.system.stack as s\n"
+    before += f"vars(s.probe())['torch_folder'] = pathlib.Path('{torch}')"
+    assert tiny.load(LATEST, ROCM_PATH=root, TINY_BEFORE=before)["answer"] == 42
+    assert "--rocm-device-lib-path=rocm/lib/llvm/amdgcn/bitcode" in next(tiny.cache.rglob("*.log")).read_text()
 
 
 def test_on_windows_we_stay_off_and_doctor_says_so():

@@ -93,3 +93,11 @@ def test_no_permission_for_the_gpu(tmp_path):
     assert (
         "usermod -aG render,video" in examine(before=before, prefix=UNPRIVILEGED, status=1, DS_ROCM_RIG_GPUS="")["gpus"]
     )
+
+
+@pytest.mark.parametrize(("transformers", "status"), [("5.27.1", "warning"), ("4.52.4", "ok")])
+def test_a_transformers_that_coqui_fails_on(transformers, status, tmp_path):
+    (tmp_path / "coqui_tts-0.28.0.dist-info").mkdir()
+    (tmp_path / "coqui_tts-0.28.0.dist-info/METADATA").write_text("Name: coqui-tts\nVersion: 0.28.0\n")
+    line = examine(NEWEST.but(transformers=transformers), PYTHONPATH=tmp_path)["transformers"]
+    assert line.startswith(status) and ("pip install" in line) == (status == "warning")

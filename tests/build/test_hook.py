@@ -1,6 +1,7 @@
 """The hook is there when it is needed, and otherwise does nothing."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from code_objects import archs_in
 from rig.registries import deepspeed_sdist
 from sources import commit_all, copy_checkout, unpack_deepspeed
-from stacks import MAIN_OPS, NEWEST, OLDEST
+from stacks import CHECKOUT, LATEST, MAIN_OPS, NEWEST, OLDEST
 
 IS_PATCHED = (
     "from deepspeed.ops.op_builder.builder import OpBuilder; print('patched', hasattr(OpBuilder.load, '__wrapped__'))"
@@ -139,13 +140,23 @@ def test_commands_explain_a_missing_torch(bare_python, command, status):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
-def test_it_builds_when_installed_outside_the_checkout(source, wheel, tmp_path):
-    stack = NEWEST.but(stock=True, venv=str(tmp_path / "venv"))
+@pytest.mark.parametrize(
+    ("source", "stack"),
+    [
+        ("wheel", OLDEST),
+        *(pytest.param(*row, marks=pytest.mark.full) for row in (("git", OLDEST), ("wheel", LATEST), ("git", LATEST))),
+    ],
+    ids=str,
+)
+def test_the_readmes_first_job_when_installed_outside_the_checkout(source, stack, wheel, tmp_path):
+    stack = stack.but(stock=True, venv=str(tmp_path / "venv"))
     stack.run(
         "pip",
         "install",
         wheel if source == "wheel" else f"git+file://{commit_all(copy_checkout(tmp_path / 'repository'))}",
     )
-    modules = stack.script("load", *MAIN_OPS, cwd=tmp_path, DS_ROCM_COMPAT_CACHE=tmp_path / "cache")
-    assert [archs_in(module["file"]) for module in modules.values()] == [{"gfx942"}] * 2
+    elsewhere = {"cwd": tmp_path, "DS_ROCM_COMPAT_CACHE": tmp_path / "cache"}
+    result = stack.run("python", shutil.copy(CHECKOUT / "examples/generate_like_xtts.py", tmp_path), **elsewhere)
+    assert "takes the fused route" in result.stderr and "own code" not in result.stderr
+    modules = stack.script("load", *MAIN_OPS, **elsewhere)
+    assert [archs_in(module["file"]) for module in modules.values()] == [{stack.gpu}] * 2

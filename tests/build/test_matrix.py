@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 from code_objects import archs_in, instructions, kernel_resources
-from rig.registries import conda_env
-from stacks import CORNERS, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLDEST, TESTS
+from rig.registries import conda_env, debian_files
+from rig.rocm import LIBC
+from stacks import CORNERS, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLD_ABI, OLDEST, TESTS
 
 from ds_rocm_compat.system.stack import TESTED, TESTED_ARCHS, minor_of
 
@@ -103,7 +104,7 @@ def test_the_matrix_covers_what_we_support():
     rows = {(stack.rocm, stack.gpu) for stack in MATRIX}
     assert rows >= {(f"6.{minor}", gpu) for minor in range(4) for gpu in ("gfx942", "gfx1100")}
     assert max(rows)[0] == TESTED["ROCm"][1]
-    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in (*range(3, 11), 13)}
+    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in (*range(3, 11), 12, 13, 14)}
     assert {minor_of(stack.deepspeed) for stack in MATRIX} == {(0, minor) for minor in range(14, 21)}
 
 
@@ -120,3 +121,42 @@ def test_amds_runtime_has_every_function_that_we_call(stack, release):
         needed = symbols(library, "--undefined-only")
         assert "hipLaunchKernel" in needed
         assert needed <= symbols(real, "--defined-only")
+
+
+# It imports libraries with no GPU, and prints what one of them says of a tensor on the CPU.
+IMPORT_AND_CALL = """
+import pathlib, sys, torch
+from ds_rocm_compat.build.pipeline import import_library
+modules = {name: import_library(name, pathlib.Path(path)) for name, path in zip(sys.argv[1::2], sys.argv[2::2])}
+try:
+    modules["transformer_inference"].rms_norm(torch.ones(1, 8), torch.ones(8), 1e-5)
+except RuntimeError as error:
+    print(torch._C._GLIBCXX_USE_CXX11_ABI, error)
+"""
+REFUSAL = "rms_norm: its tensors must be on the GPU, not on cpu"
+
+
+def built(stack, *options):
+    return [word for pair in stack.cli_json("build", *options)["libraries"].items() for word in pair]
+
+
+def test_the_ops_load_against_amds_runtime():
+    """With no GPU, all that it can do is to take their code objects."""
+    needs = ("libelf1t64", "libdrm2", "libdrm-amdgpu1", "libnuma1", "libzstd1", "zlib1g")
+    real, *others = (
+        debian_files(*packages) / "lib/x86_64-linux-gnu"
+        for packages in (("experimental", "libamdhip64-7", "libhsa-runtime64-1"), ("sid", *needs), LIBC)
+    )
+    libraries = built(LATEST)
+    loader = (others[-1] / "ld-linux-x86-64.so.2", "--library-path", ":".join(map(str, (real, *others))))
+    python = ("--preload", real / "libamdhip64.so.7", f"{LATEST.variables['VIRTUAL_ENV']}/bin/python")
+    result = LATEST.run(*loader, *python, "-c", IMPORT_AND_CALL, *libraries, DS_ROCM_RIG_GPUS="", LD_DEBUG="bindings")
+    assert result.stdout == f"True {REFUSAL}\n"
+    bindings = re.findall(r"file (\S*/loaded/\S*) .* to (\S+) .* `((?:__)?hip[A-Z]\w+)", result.stderr)
+    assert len({ours for ours, _, symbol in bindings if symbol == "__hipRegisterFatBinary"}) == len(libraries[::2])
+    assert {provider for _, provider, _ in bindings} == {str(real / "libamdhip64.so.7")}
+
+
+@pytest.mark.full
+def test_torchs_old_abi():
+    assert OLD_ABI.python(IMPORT_AND_CALL, *built(OLD_ABI, "--arch=gfx1100")).stdout == f"False {REFUSAL}\n"

@@ -45,8 +45,8 @@ def create(folder: Path, torch: Path, deepspeed: str, transformers: str, stock: 
 
 def _transformers(torch: Path, version: str) -> Path:
     def install(folder: Path) -> None:
-        # numpy<2 suits every torch here.
-        call(torch / "bin/python", "-m", "pip", "install", "--target", folder, f"transformers=={version}", "numpy<2")
+        numpy = 'numpy<2; python_version < "3.13"'  # it suits every torch here
+        call(torch / "bin/python", "-m", "pip", "install", "--target", folder, f"transformers=={version}", numpy)
 
     python = site_packages(torch).parent.name
     return made(f"pypi/transformers-{version}" + ("" if python == f"python{PYTHON}" else f"-{python}"), install)

@@ -18,6 +18,7 @@ HIP_VERSIONS["7.2"] = "7.2.53211"
 CLANG_VERSIONS = {"6.0": "17.0.6", "6.1": "17.0.6", "7.2": "22.1.0"}
 MATH = "hipblas hipblas-common rocblas hiprand rocrand hipsparse hipsolver rocthrust rocprim hipcub hipblaslt"
 MATH_PACKAGES = [f"lib{name}-dev" for name in MATH.split()]
+LIBC = ("sid", "libc6", "libstdc++6", "libgcc-s1")  # what Debian's builds of ROCm 7 need
 TRITON_HEADERS = "triton/backends/amd/include"
 BF16_HEADER = "amd_detail/amd_hip_bf16.h"
 # HIP 5.7.1 has these inline. In 6.0 they are not, and collide at link time.
@@ -92,7 +93,7 @@ def _add_programs(root: Path, version: str) -> None:
     programs = {name: name for name in ("amdclang++", "hipcc", "rocminfo")}
     if _suite(version) == "experimental":
         real = debian_files("experimental", "hipcc", "rocm-device-libs-22")
-        libc = debian_files("sid", "libc6", "libstdc++6", "libgcc-s1") / "lib/x86_64-linux-gnu"
+        libc = debian_files(*LIBC) / "lib/x86_64-linux-gnu"
         settings |= {"@HIPCC@": real / "bin/hipcc", "@LIBC@": libc}
         programs["hipcc"] = "real-hipcc"
         parts = zip(("MAJOR", "MINOR", "PATCH"), version.split("."))

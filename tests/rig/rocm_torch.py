@@ -22,8 +22,12 @@ RELEASES = {
     "2.8": "2.8.0",
     "2.9": "2.9.1",
     "2.10": "2.10.0",
+    "2.12": "2.12.1",
     "2.13": "2.13.0",
+    "2.14": "2.14.1",
+    "old-abi": "2.3.1+pypi",  # it can build and load ops, but has no GPU
 }
+ONLY_WITH_PYTHON = {"2.14.1": "3.13"}
 # What DeepSpeed needs in one release or another, and what installing and testing this project needs.
 PACKAGES = """
     einops hjson msgpack ninja nvidia-ml-py packaging psutil py-cpuinfo pydantic tqdm wheel
@@ -65,28 +69,36 @@ def _minor(version: str) -> int:
     return int(version.split(".")[1])
 
 
+def _conda_spec(version: str) -> str:
+    if _minor(version) < 10:
+        return f"pytorch-cpu=={version}"
+    return f"pytorch =={version} cpu_{'mkl' if _minor(version) in (12, 14) else 'generic'}*"
+
+
 def prepare(release: str, python: str) -> Path:
     """The prefix of an environment with this torch."""
     version = RELEASES.get(release, release)
-    if not re.fullmatch(r"2\.\d+\.\d+", version):
+    if not re.fullmatch(r"2\.\d+\.\d+(\+pypi)?", version):
         raise RigError(f"--torch takes {', '.join(RELEASES)} or a full version such as 2.3.1")
-    numpy = "numpy<2" if version.startswith("2.3.") else "numpy"
+    python = ONLY_WITH_PYTHON.get(version, python)
     name = f"torch-{version}" + ("" if python == PYTHON else f"-python-{python}")
-    package = f"pytorch =={version} cpu_generic*" if _minor(version) >= 10 else f"pytorch-cpu=={version}"
-    prefix = conda_env(name, package, f"python={python}", "setuptools<80", "pip", numpy)
+    version, _, from_pypi = version.partition("+")
+    numpy = "numpy<2" if version.startswith("2.3.") else "numpy"
+    from_conda, packages = ([], [f"torch=={version}", *PACKAGES]) if from_pypi else ([_conda_spec(version)], PACKAGES)
+    prefix = conda_env(name, *from_conda, f"python={python}", "setuptools<80", "pip", numpy)
     torch = site_packages(prefix) / "torch"
     pip = (prefix / "bin/python", "-m", "pip")
     runtime = cpu_runtime.libraries()
-    made(f"{prefix.name}/rig/packages", lambda _: call(*pip, "install", *PACKAGES), " ".join(PACKAGES))
+    made(f"{prefix.name}/rig/packages", lambda _: call(*pip, "install", *packages), " ".join(packages))
     made(f"{prefix.name}/rig/headers", lambda _: _hipify_headers(prefix, torch))
     made(
         f"{prefix.name}/rig/libraries",
-        lambda _: _build_libraries(torch, runtime),
+        lambda _: _build_libraries(torch, runtime, bool(from_pypi)),
         digest(*sorted(BACKEND.glob("*.cpp"))),
     )
     made(
         f"{prefix.name}/rig/python",
-        lambda _: _add_python(torch, version),
+        lambda _: _add_python(torch, version, bool(from_pypi)),
         digest(Path(__file__), BACKEND / "rig_gpu.py"),
     )
     return prefix
@@ -116,7 +128,8 @@ def _hipify_headers(prefix: Path, torch: Path) -> None:
                 replace_file(include / name / header.relative_to(tree), header.read_text())
 
 
-def _build_libraries(torch: Path, runtime: Path) -> None:
+def _build_libraries(torch: Path, runtime: Path, from_pypi: bool) -> None:
+    """PyPI's torch has the old C++ ABI, and a "cuda" device of its own, which leaves no room for the rig's."""
     lib = torch / "lib"
     for library in runtime.glob("*.so"):  # the official wheels bundle these too
         (lib / library.name).unlink(missing_ok=True)
@@ -134,6 +147,7 @@ def _build_libraries(torch: Path, runtime: Path) -> None:
         "-fPIC",
         "-D__HIP_PLATFORM_AMD__",
         "-DUSE_ROCM",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(not from_pypi)}",
         f"-DRIG_HIPIFY_V2={int('2.0.0' in (torch / 'utils/hipify/version.py').read_text())}",
         *(f"-I{path}" for path in includes),
     ]
@@ -142,7 +156,7 @@ def _build_libraries(torch: Path, runtime: Path) -> None:
         call(
             "g++",
             *flags,
-            BACKEND / f"{name}.cpp",
+            *(["-xc++", "/dev/null"] if from_pypi and needs else [BACKEND / f"{name}.cpp"]),
             f"-Wl,-soname,lib{name}.so",
             "-o",
             lib / f"lib{name}.so",
@@ -151,9 +165,9 @@ def _build_libraries(torch: Path, runtime: Path) -> None:
         )
 
 
-def _add_python(torch: Path, version: str) -> None:
+def _add_python(torch: Path, version: str, from_pypi: bool) -> None:
     replace_file(torch / "rig_gpu.py", (BACKEND / "rig_gpu.py").read_text())
-    footers = {"version.py": VERSION_FOOTER.format(version=version), "__init__.py": INIT_FOOTER}
+    footers = {"version.py": VERSION_FOOTER.format(version=version), "__init__.py": "" if from_pypi else INIT_FOOTER}
     if _minor(version) >= 6:
         footers["_inductor/runtime/triton_helpers.py"] = TRITON_FOOTER
     for name, footer in footers.items():

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from stacks import NEWEST, TESTS, last_json
+from stacks import LATEST, NEWEST, TESTS, last_json
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +17,13 @@ def launch(tmp_path_factory):
 @pytest.mark.parametrize(("gpu", "lanes"), [("gfx942", 64), ("gfx1100", 32)])
 def test_waves_have_the_archs_width(launch, gpu, lanes):
     assert launch("sum_wave", gpu) == {"out": sum(range(lanes)), "launches": 1, "error": "no error", "fault": ""}
+
+
+@pytest.mark.parametrize(("gpu", "lanes"), [("gfx950", 64), ("gfx1201", 32)])
+def test_waves_have_the_archs_width_with_the_real_hipcc(gpu, lanes, tmp_path):
+    source, lib = TESTS / "programs/misbehave.hip", LATEST.rocm_root / "lib"
+    LATEST.run("hipcc", "-std=c++17", f"--offload-arch={gpu}", source, f"-Wl,-rpath,{lib}", "-o", tmp_path / "program")
+    assert last_json(LATEST.run(tmp_path / "program", "sum_wave", DS_ROCM_RIG_GPUS=gpu))["out"] == sum(range(lanes))
 
 
 def test_a_barrier_waits_for_every_wave(launch):

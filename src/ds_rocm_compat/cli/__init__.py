@@ -28,23 +28,24 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    report = {"version": version_of("ds-rocm-compat")}
+    report, as_json = {"version": version_of("ds-rocm-compat")}, "--json" in sys.argv
     try:
         if sys.platform != "linux":  # where the commands cannot even be imported
             raise CompatError("It works only on Linux, so it is off here, and DeepSpeed runs as it would without it.")
         from ..builders.installed import stdout_to_stderr
 
         options = _parser().parse_args()
+        as_json = options.json
         with stdout_to_stderr():
             result = options.module.run(options)
     except UsageError as error:
         options.parser.error(str(error))
     except (CompatError, OSError) as error:
         say(str(error))
-        if "--json" in sys.argv:
+        if as_json:
             print(json.dumps({"ok": False, "error": str(error), **report}))
         return 1
     except KeyboardInterrupt:
         return 130
-    print(json.dumps(result | report, indent=1) if options.json else "\n".join(options.module.as_text(result)))
+    print(json.dumps(result | report, indent=1) if as_json else "\n".join(options.module.as_text(result)))
     return 0 if result["ok"] else 1

@@ -73,6 +73,16 @@ def _deepspeed() -> Verdict:
     return _tested(version, {"DeepSpeed": version})
 
 
+def _transformers() -> Verdict:
+    version, coqui = version_of("transformers"), version_of("coqui-tts")
+    if (0, 0) < minor_of(coqui) <= (0, 28) and minor_of(version) > (5, 18):
+        return "warning", (
+            f"{version} may break coqui-tts {coqui}, which fails on 5.27 even without DeepSpeed. "
+            "For XTTS, run `pip install 'transformers<5.19'`."
+        )
+    return "ok", f"{version}; only models and `bench` need it"
+
+
 def _rocm() -> Verdict:
     torch_hip = _torch_hip()
     rocm = find_rocm(torch_hip)
@@ -147,7 +157,7 @@ CHECKS: dict[str, Callable[[], Verdict]] = {
     "hook": _hook,
     "torch": _torch,
     "deepspeed": _deepspeed,
-    "transformers": lambda: ("ok", f"{version_of('transformers')}; only `init_inference` and `bench` need it"),
+    "transformers": _transformers,
     "rocm": _rocm,
     "c++": lambda: ("ok", " ".join(find_cxx())),
     "gpus": _gpus,
