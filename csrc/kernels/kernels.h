@@ -1,23 +1,9 @@
-// Our kernels for a few tokens at a time, as their callers see them. Activations and all arithmetic are fp32.
+// Products and attention for a few tokens at a time, as their callers see them.
 #pragma once
 
-#include <cstdint>
+#include "rotary.h"
 
 namespace ds_rocm_compat::kernels {
-
-using Stream = void*;
-
-enum class Type { Float32, Float16, BFloat16 };
-enum class Activation { None, Relu, Gelu, GeluTanh, Silu };
-
-constexpr int size_of(Type type) { return type == Type::Float32 ? 4 : 2; }
-constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
-// An array whose type is known only at run time.
-struct Array {
-    void* data;
-    Type type;
-};
 
 // A layer norm if `centred`, else an RMS norm. With no gain there is no norm.
 struct Norm {
@@ -41,6 +27,7 @@ struct Linear {
     int inputs_first;  // one part, laid out [inputs, outputs]
     Activation activation;
     int gated;
+    const void *last_words, *scales;  // of FP6 weights: see fp6.h
 
     constexpr int outputs() const { return gated ? parts[0].outputs : parts[0].outputs + parts[1].outputs + parts[2].outputs; }
 };
@@ -48,12 +35,13 @@ struct Linear {
 struct Product {
     Linear linear;
     int batch;
-    const float* x;
-    float* out;
+    const void* x;
+    float* out;  // optional
     int accumulate;  // add to what `out` holds
     Array copy;  // of `out`; optional
 };
 
+// The inputs are fp32.
 void multiply(const Product& product, Stream stream);
 
 // The steps before and after a product that a BLAS library computes.
@@ -121,7 +109,61 @@ struct Attention {
     float *out, *workspace;
 };
 
-int64_t workspace_floats(const Heads& heads, int batch);
+// The same as DeepSpeed's layers ask for it: all in the cache's type, with additive masks and no head norms.
+struct LayerAttention {
+    Heads heads;
+    Turn turn;
+    const int64_t* positions;  // of each text's token; without them, its slot
+    Cache cache;
+    Addend mask, alibi;
+    int batch;
+    const void* qkv;
+    void* out;
+    float* workspace;
+};
+
+// Some queries of one text, as DeepSpeed lays them out. They are the last of the `keys` keys that they may see.
+struct Atom {
+    const int* blocks;
+    int first_query, queries, block_count, keys, first_position, unused;
+};
+
+// For atoms of one query each, whose keys and values are in the cache already. Strides count elements.
+struct PagedAttention {
+    Heads heads;
+    Type type;
+    const Atom* atoms;
+    int batch;  // of atoms
+    int most_keys;  // of any atom, to plan by; -1 if the host does not know
+    int window;  // keys that a query sees, its own among them; 0 for all
+    const void *queries, *keys, *values;
+    void* out;
+    int64_t query_stride, out_stride, block_stride;
+    int slot_stride, block_bits;  // a block has a power of two of slots
+    float* workspace;
+};
+
+// Long texts are split over blocks of threads, and each leaves its share in the workspace.
+constexpr int kMostSplits = 32, kEnoughBlocks = 512;
+
+// A softmax over some of the keys: its weighted values, then its highest score, then the total of its weights.
+constexpr int share_size(int padded_size) { return padded_size + 2; }
+
+inline int most_splits(const Heads& heads, int batch)
+{
+    const int splits = ceil_div(kEnoughBlocks, batch * heads.keys);
+    return splits < kMostSplits ? splits : kMostSplits;
+}
+
+inline int64_t workspace_floats(const Heads& heads, int batch)
+{
+    return int64_t(batch) * heads.queries * most_splits(heads, batch) * share_size(heads.padded_size());
+}
+
+bool needs_workspace(const LayerAttention& attention);
+
 void attend(const Attention& attention, Stream stream);
+void attend(const LayerAttention& attention, Stream stream);
+void attend(const PagedAttention& attention, Stream stream);
 
 }  // namespace ds_rocm_compat::kernels

@@ -1,8 +1,10 @@
 // The three number types, and how they are read and written.
 #pragma once
 
+#include <type_traits>
+
 #include "../platform/gpu.h"
-#include "kernels.h"
+#include "types.h"
 
 namespace ds_rocm_compat::kernels {
 
@@ -72,12 +74,70 @@ template <typename T> struct Pack<T, 1> {
     DS_INLINE float operator[](int) const { return to_float(element); }
 };
 
+template <typename T, int V> DS_INLINE Pack<T, V> load_or_zero(const void* array, int64_t index)
+{
+    Pack<T, V> pack = {};
+    if (array) pack.load(static_cast<const T*>(array) + index);
+    return pack;
+}
+
+// Elements that the kernels for whole rows take at once.
+constexpr int kRun = 8;
+
+template <typename T, int N> DS_INLINE void store(T* address, const float (&values)[N])
+{
+    if constexpr (N == 1) {
+        assign(*address, values[0]);
+    } else {
+        uint32_t words[N * sizeof(T) / 4];
+#pragma unroll
+        for (int i = 0; i < N * int(sizeof(T)) / 4; i++) {
+            if constexpr (sizeof(T) == 4) {
+                words[i] = __float_as_uint(values[i]);
+            } else {
+                T low, high;
+                assign(low, values[2 * i]), assign(high, values[2 * i + 1]);
+                words[i] = low.bits | uint32_t(high.bits) << 16;
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < N / kPerLoad<T>; i++)
+            reinterpret_cast<platform::Bytes16*>(address)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    }
+}
+
+DS_INLINE float activate(Activation activation, float x)
+{
+    if (activation == Activation::None) return x;
+    if (activation == Activation::Relu) return x < 0 ? 0 : x;
+    if (activation == Activation::Gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
+    // (1 + tanh y) / 2 is the sigmoid of 2 y.
+    const float gate = activation == Activation::Silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+    return x / (1 + __expf(-gate));
+}
+
+// For the engine, which has only the 16-bit types.
+template <typename Body> void dispatch_16(Type type, Body body)
+{
+    if (type == Type::Float16) body(Float16());
+    else body(BFloat16());
+}
+
 // Calls `body` with a value of the type.
 template <typename Body> void dispatch(Type type, Body body)
 {
     if (type == Type::Float32) body(float());
-    else if (type == Type::Float16) body(Float16());
-    else body(BFloat16());
+    else dispatch_16(type, body);
+}
+
+// Also with how many elements a thread takes at once, in rows this wide.
+template <typename Body> void dispatch_runs(Type type, int64_t width, Body body)
+{
+    dispatch(type, [&](auto element) {
+        constexpr int V = kPerLoad<decltype(element)>;
+        if (width % V) body(element, std::integral_constant<int, 1>());
+        else body(element, std::integral_constant<int, V>());
+    });
 }
 
 }  // namespace ds_rocm_compat::kernels

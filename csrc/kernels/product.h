@@ -1,6 +1,7 @@
 // What the kernels of a product share: the norm before it, and the bias, activation and residual after it.
 #pragma once
 
+#include "kernels.h"
 #include "numbers.h"
 #include "sums.h"
 
@@ -9,15 +10,15 @@ namespace ds_rocm_compat::kernels {
 constexpr int kTexts = 4;  // that one block serves, where the batch is above 1
 
 // The inputs of R texts, from `first` on. Past the end of the batch, the last one repeats.
-template <int R> struct Inputs {
-    const float* rows[R];
+template <typename X, int R> struct Inputs {
+    const X* rows[R];
     float mean[R], scale[R];
 
     DS_INLINE Inputs(const Product& p, int first)
     {
 #pragma unroll
         for (int r = 0; r < R; r++) {
-            rows[r] = p.x + int64_t(min(first + r, p.batch - 1)) * p.linear.inputs;
+            rows[r] = static_cast<const X*>(p.x) + int64_t(min(first + r, p.batch - 1)) * p.linear.inputs;
             mean[r] = 0, scale[r] = 1;
         }
     }
@@ -47,20 +48,22 @@ template <int R> struct Inputs {
 private:
     template <int kThreads, typename Visit> DS_INLINE void each(int width, Visit visit) const
     {
-        const int in_packs = width % 4 ? 0 : width;
+        constexpr int N = kPerLoad<X>;
+        const int in_packs = width % N ? 0 : width;
 #pragma unroll 2
-        for (int i = 4 * threadIdx.x; i < in_packs; i += 4 * kThreads) {
+        for (int i = N * threadIdx.x; i < in_packs; i += N * kThreads) {
 #pragma unroll
             for (int r = 0; r < R; r++) {
-                Pack<float, 4> x;
+                Pack<X, N> x;
                 x.load(rows[r] + i);
-                visit(r, x[0]), visit(r, x[1]), visit(r, x[2]), visit(r, x[3]);
+#pragma unroll
+                for (int n = 0; n < N; n++) visit(r, x[n]);
             }
         }
 #pragma unroll 1
         for (int i = in_packs + threadIdx.x; i < width; i += kThreads) {
 #pragma unroll
-            for (int r = 0; r < R; r++) visit(r, rows[r][i]);
+            for (int r = 0; r < R; r++) visit(r, to_float(rows[r][i]));
         }
     }
 };
@@ -77,16 +80,6 @@ DS_INLINE Place place_of(const Linear& linear, int output)
 {
     const int second = output - linear.parts[0].outputs, third = second - linear.parts[1].outputs;
     return second < 0 ? Place{0, output} : third < 0 ? Place{1, second} : Place{2, third};
-}
-
-DS_INLINE float activate(Activation activation, float x)
-{
-    if (activation == Activation::None) return x;
-    if (activation == Activation::Relu) return x < 0 ? 0 : x;
-    if (activation == Activation::Gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
-    // (1 + tanh y) / 2 is the sigmoid of 2 y.
-    const float gate = activation == Activation::Silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-    return x / (1 + __expf(-gate));
 }
 
 // One element of the result. Made before the sums, so that its loads wait together with those of the weights.
@@ -111,7 +104,8 @@ struct Output {
     {
         float value = activate(p.linear.activation, sum + bias);
         if (p.linear.gated) value *= second_sum + second_bias;
-        p.out[index] = value += residual;
+        value += residual;
+        if (p.out) p.out[index] = value;
         if (p.copy.data) write(p.copy, index, value);
     }
 };
@@ -123,7 +117,5 @@ inline bool loads_are_aligned(const Linear& linear, int row_length)
     for (const Matrix& part : linear.parts) bits |= uintptr_t(part.weight);
     return bits % sizeof(platform::Bytes16) == 0;
 }
-
-void multiply_inputs_first(const Product& product, Stream stream);
 
 }  // namespace ds_rocm_compat::kernels

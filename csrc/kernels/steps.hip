@@ -10,7 +10,7 @@ constexpr int kTile = 4 * kThreads;
 __global__ __launch_bounds__(kThreads) void normalise_rows(Product p, Array operand)
 {
     const Linear& linear = p.linear;
-    Inputs<1> inputs(p, blockIdx.x);
+    Inputs<float, 1> inputs(p, blockIdx.x);
     inputs.measure<kThreads>(linear);
     const int end = min(int(blockIdx.y + 1) * kTile, linear.inputs);
     for (int k = blockIdx.y * kTile + threadIdx.x; k < end; k += kThreads) {

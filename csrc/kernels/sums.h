@@ -48,4 +48,44 @@ template <int kWarps, int N> DS_INLINE void block_sums(float (&values)[N], float
     }
 }
 
+// A team of threads, a power of two, takes one row. A block holds one large team, or several small ones.
+constexpr int kLargestTeam = 512;
+
+struct Teams {
+    int size = 1, threads;
+    unsigned blocks;
+
+    // Each thread takes up to `each` of a row's `items`. While the GPU has room, it takes fewer, which ends sooner.
+    Teams(int64_t rows, int items, int each)
+    {
+        constexpr int kEnoughThreads = 1 << 16, kSmallestBlock = 128;
+        while (size < kLargestTeam && size < items && (size * each < items || rows * size < kEnoughThreads)) size *= 2;
+        threads = size < kSmallestBlock ? kSmallestBlock : size;
+        blocks = (rows * size + threads - 1) / threads;
+    }
+};
+
+DS_INLINE uint32_t team_index(int team) { return blockIdx.x * (blockDim.x / team) + threadIdx.x / team; }
+
+// Every thread of the block must come here. Each use in a kernel needs a `partial` of its own.
+template <typename Combine> DS_INLINE float across_team(float value, int team, float (&partial)[kLargestTeam / kWarp], Combine combine)
+{
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2)
+        if (distance < team) value = combine(value, shuffle_xor(value, distance));
+    if (team <= kWarp) return value;
+    if (threadIdx.x % kWarp == 0) partial[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    value = partial[((threadIdx.x & -team) / kWarp) + (threadIdx.x & (team / kWarp - 1))];
+#pragma unroll
+    for (int distance = 1; distance < kLargestTeam / kWarp; distance *= 2)
+        if (distance < team / kWarp) value = combine(value, shuffle_xor(value, distance));
+    return value;
+}
+
+DS_INLINE float team_sum(float value, int team, float (&partial)[kLargestTeam / kWarp])
+{
+    return across_team(value, team, partial, [](float a, float b) { return a + b; });
+}
+
 }  // namespace ds_rocm_compat::kernels

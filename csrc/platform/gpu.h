@@ -26,6 +26,10 @@ DS_INLINE Bytes16 load_once(const Bytes16* address) { return __builtin_nontempor
 DS_INLINE float shuffle_xor(float value, int distance) { return __shfl_xor(value, distance); }
 DS_INLINE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 DS_INLINE uint16_t float_to_half(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
+DS_INLINE float half_in_word(uint32_t word, bool upper) { return half_to_float(upper ? word >> 16 : word); }
+
+// For a pointer that was itself loaded. Without this, clang reads through it with the slower flat loads.
+template <typename T> using InMemory = __attribute__((address_space(1))) T*;
 
 inline void launch(const void* kernel, dim3 grid, int threads, void** arguments, size_t shared_bytes, void* stream)
 {
@@ -43,6 +47,13 @@ DS_INLINE Bytes16 load_once(const Bytes16* address) { return __ldcs(address); }
 DS_INLINE float shuffle_xor(float value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
 DS_INLINE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 DS_INLINE uint16_t float_to_half(float value) { return __half_as_ushort(__float2half(value)); }
+DS_INLINE float half_in_word(uint32_t word, bool upper)
+{
+    const __half2 halves = reinterpret_cast<const __half2&>(word);
+    return upper ? __high2float(halves) : __low2float(halves);
+}
+
+template <typename T> using InMemory = T*;
 
 inline void launch(const void* kernel, dim3 grid, int threads, void** arguments, size_t shared_bytes, void* stream)
 {

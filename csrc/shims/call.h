@@ -7,6 +7,7 @@
 #include <c10/hip/HIPStream.h>
 #include <hip/hip_fp16.h>
 
+#include "../kernels/types.h"
 #include "torch_ops.h"
 
 namespace ds_rocm_compat {
@@ -26,10 +27,20 @@ inline hipStream_t stream() { return c10::hip::getCurrentHIPStream().stream(); }
 // Null for an absent tensor.
 template <typename T> T* pointer(const Tensor& tensor) { return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr; }
 
+inline void* data(const Tensor& tensor) { return pointer<void>(tensor); }
+
+inline kernels::Type type_of(ScalarType dtype)
+{
+    return dtype == at::kFloat ? kernels::Type::Float32 : dtype == at::kHalf ? kernels::Type::Float16 : kernels::Type::BFloat16;
+}
+
+inline kernels::Array array(const Tensor& tensor) { return {data(tensor), type_of(tensor.scalar_type())}; }
+
+inline bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data_ptr()) % kVectorBytes == 0; }
+
 inline Tensor aligned(const Tensor& tensor)
 {
-    const bool as_is = tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.data_ptr()) % kVectorBytes == 0;
-    return as_is ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+    return tensor.is_contiguous() && is_aligned(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 // Finishes an in-place call whose kernel may have worked on an aligned copy.
@@ -60,6 +71,10 @@ public:
     int64_t width() const { return lead_.size(-1); }
     int64_t rows() const { return width() ? lead_.numel() / width() : 0; }
     at::TensorOptions options() const { return lead_.options().dtype(dtype_); }
+    ScalarType dtype() const { return dtype_; }
+    kernels::Type type() const { return type_of(dtype_); }
+    Tensor empty(at::IntArrayRef sizes) const { return at::empty(sizes, options()); }
+    Tensor floats(int64_t count) const { return at::empty({count}, lead_.options().dtype(at::kFloat)); }
 
     // Whether DeepSpeed's kernels can walk rows this long: in whole vectors, with 32-bit offsets.
     bool vectorises(int64_t row_length) const
@@ -85,21 +100,14 @@ public:
     Tensor input() const { return like_input(lead_, "input"); }
     Tensor like_input(const Tensor& tensor, const char* name) const { return shaped(tensor, name, lead_.sizes()); }
 
+    // It keeps its shape.
     Tensor vector(const Tensor& tensor, const char* name, int64_t length) const
     {
         require(tensor.numel() == length, name, " must have ", length, " elements, not ", tensor.numel());
-        return aligned(check(tensor, name)).view({length});
+        return aligned(check(tensor, name));
     }
 
     Tensor per_column(const Tensor& tensor, const char* name) const { return vector(tensor, name, width()); }
-
-    // Calls `body` with a value of the C++ type of the call's dtype.
-    template <typename Body> void dispatch(Body body) const
-    {
-        if (dtype_ == at::kFloat) body(float());
-        else if (dtype_ == at::kHalf) body(__half());
-        else body(__hip_bfloat16());
-    }
 
 private:
     const char* function_;
@@ -107,6 +115,7 @@ private:
     ScalarType dtype_;
     c10::OptionalDeviceGuard device_;
     c10::NoGradGuard no_grad_;
+    c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
 };
 
 // Makes `Typed<f>::call<T>` out of `f(dtype, ...)`, for DeepSpeed's `*_fp32`, `*_fp16` and `*_bf16` names.

@@ -1,48 +1,46 @@
-// Our own kernels, for the shapes that DeepSpeed's get wrong. All arithmetic is in fp32.
+// Norms and activations for the inference ops, on tensors that have been checked. Those that a call lacks are undefined.
 #pragma once
 
-#include <hip/hip_fp16.h>
-
-#include <cstdint>
+#include "../kernels/rows.h"
+#include "call.h"
 
 namespace ds_rocm_compat {
 
-// output = norm(input + residual + bias) * gamma + beta, at any width. No beta makes it an RMS norm.
-// `residual`, `bias` and `sum_output` may be null too, and the outputs may be the inputs.
-template <typename T> struct Norm {
-    T *output, *sum_output;
-    const T *input, *residual, *bias, *gamma, *beta;
-    float epsilon;
-    int64_t rows, width;
+inline kernels::Rows rows_of(const Tensor& tensor)
+{
+    const int64_t width = tensor.size(-1);
+    TORCH_CHECK(width <= INT32_MAX / 4, "rows of ", width, " elements are too long");
+    return {type_of(tensor.scalar_type()), width ? tensor.numel() / width : 0, int(width)};
+}
+
+struct NormTensors {
+    Tensor output, sum_output, input, residual, bias, gamma, beta;
 };
 
-// Splits qkv [batch, tokens, (heads + 2 * kv_heads) * head_size] into query [batch, heads, tokens, head_size]
-// and places `past` onward of keys and values [batch, heads, capacity, head_size], with rotary embedding.
-template <typename T> struct SplitHeads {
-    T *query, *keys, *values;
-    const T* qkv;
-    const int64_t* positions;  // [batch, tokens]; without them, the tokens count on from `past`
-    int batch, tokens, heads, kv_heads, head_size, past, capacity, rotary_size;
-    bool rotate_half;
-    float rope_theta;
-};
+inline void run_norm(const NormTensors& t, float epsilon)
+{
+    launch(kernels::RowNorm{rows_of(t.input), data(t.output), data(t.sum_output), data(t.input), data(t.residual), data(t.bias),
+                            data(t.gamma), data(t.beta), epsilon},
+           stream());
+}
 
-// Something added to attention scores. A stride of 0 broadcasts; null data adds nothing.
-template <typename T> struct Addend {
-    const T* data;
-    int64_t batch_stride, head_stride, query_stride, key_stride;
-};
+inline void activate_in_place(const Tensor& values, const Tensor& bias, kernels::Activation activation)
+{
+    if (bias.defined() || activation != kernels::Activation::None)
+        launch(kernels::Mix{rows_of(values), data(values), {{data(values)}}, {data(bias)}, activation}, stream());
+}
 
-// In place on scores [batch, heads, queries, keys]. Query i sees the keys from first_key + i to last_key + i.
-template <typename T> struct Softmax {
-    T* scores;
-    Addend<T> mask, alibi;
-    float scale;
-    int64_t batch, heads, queries, keys, first_key, last_key;
-};
+inline void run_gate(const Tensor& output, const Tensor& input, const Tensor& bias, kernels::Activation activation, bool alternates)
+{
+    launch(kernels::Gate{rows_of(output), data(output), data(input), data(bias), activation, alternates}, stream());
+}
 
-template <typename T> void launch(const Norm<T>& norm, hipStream_t stream);
-template <typename T> void launch(const SplitHeads<T>& split, hipStream_t stream);
-template <typename T> void launch(const Softmax<T>& softmax, hipStream_t stream);
+// The tensor's shape, with rows of another width.
+inline at::DimVector with_width(const Tensor& tensor, int64_t width)
+{
+    at::DimVector sizes(tensor.sizes());
+    sizes.back() = width;
+    return sizes;
+}
 
 }  // namespace ds_rocm_compat

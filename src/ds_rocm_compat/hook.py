@@ -22,6 +22,7 @@ PYTHON_FIXES = {
     "injected-layers": ("models.injection", "deepspeed.module_inject.replace_module"),
     "layer-pickling": ("models.pickling", f"{_BINDINGS}.base"),
     "hybrid-engine": ("models.hybrid", "deepspeed.runtime.hybrid_engine"),
+    "v2-engine": ("serving.engine", "deepspeed.inference.v2.engine_factory"),
     "llama-residual": ("fixes.python.residual_add", f"{_BINDINGS}.residual_add"),
     "elastic-imports": ("fixes.python.elastic", "deepspeed.elasticity.utils"),
     "inductor-without-gpu": ("fixes.python.inductor", "torch._inductor.runtime.triton_helpers"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 INFERENCE, CORE, FUSED = "transformer_inference", "inference_core_ops", "fused_decoder"
+RAGGED, EXPERTS = "ragged_device_ops", "cutlass_ops"
 MAIN_OPS = (INFERENCE, CORE)
 DEFAULT_OPS = (*MAIN_OPS, FUSED)
 
@@ -14,6 +15,7 @@ class OpFacts:
     cases: str = ""  # modules of verify/cases/
     links: str = ""  # ROCm's libraries, beyond HIP
     lean: bool = False  # its binding compiles with shims/torch_lite.h
+    links_dskernels: bool = False  # NVIDIA's, which our kernels stand in for
     on_gpu: bool = True
     needs: str = ""  # a key of NEEDS in builders/support.py
     unsupported: str = ""  # the reason
@@ -23,11 +25,13 @@ class OpFacts:
 
 
 _ON_CPU = OpFacts(on_gpu=False)
-_FUSED_KERNELS = (f"kernels/{name}.hip" for name in "attention product_columns product_rows sampling steps".split())
+_FUSED_KERNELS = (f"kernels/{name}.hip" for name in "attention_fused product sampling steps".split())
 OPS = {
     INFERENCE: OpFacts("norms rowwise linear softmax attention refusals", "hipblas", lean=True, companion=FUSED),
-    CORE: OpFacts("norms rowwise linear refusals", "hipblas", lean=True),
+    CORE: OpFacts("norms rowwise linear fp6 refusals", "hipblas", lean=True),
     FUSED: OpFacts("decoder sampling", own_sources=" ".join(["shims/fused_decoder/module.cpp", *_FUSED_KERNELS])),
+    RAGGED: OpFacts("ragged paged routing", lean=True, links_dskernels=True),
+    EXPERTS: OpFacts("routing", lean=True, links_dskernels=True),
     **dict.fromkeys(("fused_adam", "fused_lamb", "fused_lion"), OpFacts("optimizers", lean=True)),
     "quantizer": OpFacts("quantizers"),
     "fp_quantizer": OpFacts("quantizers", "hipblas hiprand"),
@@ -38,11 +42,9 @@ OPS = {
     "async_io": OpFacts(on_gpu=False, needs="libaio"),
     "dc": OpFacts(needs="RCCL", left_to_deepspeed=True),  # it has no kernel to fix, and we have no RCCL to test it with
     "custom_collective": OpFacts(unsupported="it signals between GPUs in ways that we cannot verify on AMD's"),
-    "cutlass_ops": OpFacts(unsupported="it needs CUTLASS and NVIDIA's dskernels"),
     "evoformer_attn": OpFacts(unsupported="it needs CUTLASS"),
     "fused_glu": OpFacts(unsupported="it needs NVIDIA's WMMA and cp.async instructions"),
     "gds": OpFacts(unsupported="it needs NVIDIA's GPUDirect Storage"),
-    "ragged_device_ops": OpFacts(unsupported="it needs NVIDIA's dskernels"),
     "sparse_attn": OpFacts(unsupported="it needs Triton 1.0, which has no AMD back end"),
 }
 

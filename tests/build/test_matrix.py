@@ -9,6 +9,7 @@ from rig.registries import conda_env, debian_files
 from rig.rocm import LIBC
 from stacks import CORNERS, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLD_ABI, OLDEST, TESTS
 
+from ds_rocm_compat.ops import EXPERTS, RAGGED
 from ds_rocm_compat.system.stack import TESTED, TESTED_ARCHS, minor_of
 
 BINDINGS = {
@@ -76,7 +77,7 @@ def spilling_kernels(library):
 
 @pytest.mark.parametrize("stack", CORNERS, ids=str)
 def test_no_kernel_spills(stack):
-    for module in stack.script("load", *MAIN_OPS).values():
+    for module in stack.script("load", *MAIN_OPS, RAGGED, EXPERTS).values():
         assert spilling_kernels(module["file"]) == []
 
 
@@ -86,18 +87,14 @@ def test_the_fused_kernels_use_no_scratch_and_load_16_bytes_at_a_time(stack):
     assert spilling_kernels(library) == []
     # The variants that take one element at a time are for widths that no real model has.
     hot = {
-        name: code for name, code in instructions(library).items() if re.search(r"product_\w+<.*, [48], |attend_", name)
+        name: code
+        for name, code in instructions(library).items()
+        if re.search(r"product_\w+<.*, [48]>?, [14]>|attend_", name)
     }
     assert len(hot) == 18
     for name, code in hot.items():
         assert code.count("global_load_dwordx4") + code.count("global_load_b128") >= 4, name
         assert not [instruction for instruction in code if instruction.startswith("flat_")], name
-
-
-@pytest.mark.full
-def test_kernels_spill_without_launch_bounds(tmp_path):
-    NEWEST.build_without("norm-launch-bounds", "inference_core_ops", tmp_path)
-    assert "fused_residual_ln" in " ".join(spilling_kernels(next(tmp_path.rglob("*.so"))))
 
 
 def test_the_matrix_covers_what_we_support():

@@ -20,7 +20,7 @@ NO_KERNEL = (
     "einsum",
     "vector_matmul",
 )
-NO_KERNEL += ("apply_rotary_pos_emb", "blas_", "create_handle", "cuda_wf6af16_linear", "preprocess_weight")
+NO_KERNEL += ("apply_rotary_pos_emb", "blas_", "create_handle")
 
 
 @pytest.mark.parametrize("stack", CORNERS, ids=str)
@@ -70,18 +70,20 @@ def test_nvidia_only_ops_say_why(stack):
 # For each fix: a stack and op on which `verify` fails without it, and the case or the error that it reports then.
 SYMPTOMS = {fix.id: (NEWEST, fix.ops[0], fix.case) for fix in FIXES if fix.case} | {
     "compat-header": (OLDEST, "inference_core_ops", "error: "),
-    "warp-32": (OLDEST, "inference_core_ops", "Tile size"),
+    "warp-32": (OLDEST, "quantizer", "Tile size"),
     "hipblas-calls": (OLDEST, "transformer_inference", "pt_binding.cpp failed"),
     "hipblas-types": (LATEST, "inference_core_ops", "hipblasDatatype_t"),
     "hipify-names": (OLDEST, "inference_core_ops", "cuda_bf16.h"),
-    "gated-template": (OLDEST, "inference_core_ops", "gated_act_fn"),
-    "fp6-refusal": (NEWEST, "inference_core_ops", "linear_kernels"),
+    "ragged-entry-points": (NEWEST, "ragged_device_ops", "failed"),
+    "experts-entry-points": (NEWEST, "cutlass_ops", "failed"),
+    "short-block-reduction": (CLUSTER, "quantizer", "size=256"),
+    "fp6-kernels": (NEWEST, "inference_core_ops", "linear_kernels"),
     "half-infinities": (CLUSTER, "quantizer", '"status": "wrong"'),
     "fp-quantizer-bounds": (NEWEST, "fp_quantizer", "out of bounds"),
     "spatial-entry-points": (NEWEST, "spatial_inference", "crashed"),
     "gemm-algorithm": (CLUSTER, "transformer", "forward_and_backward"),
 }
-IN_CI = ("short-block-reduction", "spatial-entry-points")
+IN_CI = ("spatial-entry-points",)
 TESTED_ELSEWHERE = {"hipblas-link": "test_matrix.py", "hiprand-link": "test_prebuild.py"}  # which read the library
 
 

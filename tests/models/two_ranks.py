@@ -1,5 +1,6 @@
-"""two_ranks.py FOLDER RANK: tensor parallelism over two of the rig's GPUs. Sums travel by gloo, on loopback."""
+"""two_ranks.py FOLDER RANK [engine]: tensor parallelism over two of the rig's GPUs. Sums go by gloo, on loopback."""
 
+import copy
 import datetime
 import json
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 import deepspeed
 import torch
 import torch.distributed as dist
+from engines import AVAILABLE, built, plain_model, worst_error
 from one_rank import finished
 from tiny_models import engine_of, error, logits, model, route_of, tokens
 
@@ -46,6 +48,11 @@ class ThroughTheHost(dist.ProcessGroup):
     def broadcast(self, tensors, options):
         return self.carry("broadcast", tensors, options)
 
+    def _allgather_base(self, output, given, options=None):
+        parts = list(output.cpu().view(2, *given.shape))
+        self.gloo.allgather([parts], [given.cpu().contiguous()]).wait()
+        return finished([output.copy_(torch.stack(parts).view_as(output))])
+
     def barrier(self, *others, **options):
         return self.carry("allreduce", [torch.zeros(1)])
 
@@ -73,6 +80,16 @@ dist.init_process_group("host", store=dist.FileStore(str(folder / "store"), 2), 
 deepspeed.init_distributed("host")
 torch.cuda.set_device(rank)
 with torch.no_grad():
+    if "engine" in sys.argv:
+        errors = {}
+        for name in sorted({"llama", "opt", "mixtral", "qwen2_moe", "falcon"} & set(AVAILABLE)):
+            torch.manual_seed(0)
+            plain = plain_model(name, **({"moe_intermediate_size": 64} if name == "qwen2_moe" else {}))
+            if not rank:
+                copy.deepcopy(plain).half().save_pretrained(folder / name)
+            dist.barrier()
+            errors[name] = worst_error(built(folder / name, gpus=2), plain)
+        sys.exit(print(json.dumps(errors)))
     report = {name: compare(*row) for name, row in MODELS.items()}
     report["checkpoint"] = compare(*MODELS["llama"], folder)
     even = {"intermediate_size": 128}  # without kernels, DeepSpeed 0.14 splits in multiples of 64

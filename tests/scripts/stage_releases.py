@@ -11,7 +11,7 @@ from trees import ops_of
 
 from ds_rocm_compat.build.plan import make_plan
 from ds_rocm_compat.build.stage import stage
-from ds_rocm_compat.ops import MAIN_OPS
+from ds_rocm_compat.ops import RAGGED
 from ds_rocm_compat.system.stack import probe
 
 
@@ -20,7 +20,7 @@ def survey(tree):
     for op in ops_of(tree):
         plan = make_plan(probe(), op)
         outcomes[op.name] = {name: outcome.applies for name, outcome in plan.outcomes.items()}
-        if op.name in MAIN_OPS:
+        if op.name == RAGGED:
             with tempfile.TemporaryDirectory() as folder:
                 stage(plan, Path(folder))
                 kernels = [Path(folder, source).read_text() for source in plan.draft.sources if source.endswith(".cu")]

@@ -11,7 +11,9 @@ from ds_rocm_compat.sources import PATCHES
 
 PACKAGE = Path(ds_rocm_compat.__file__).parent
 # Each imports only from those after it. The hook names modules above it, and imports none until DeepSpeed is.
-ROOMS = "__init__ __main__ cli verify models builders build cache fixes sources ops system hook messages".split()
+ROOMS = (
+    "__init__ __main__ cli verify serving models builders build cache fixes sources ops system hook messages".split()
+)
 
 
 def test_imports_point_one_way():

@@ -1,8 +1,7 @@
-// Included just before core_ops.cpp defines its module. Each function checks its arguments, and runs
-// DeepSpeed's kernel where that is right, and otherwise our own or torch's.
+// Included just before core_ops.cpp defines its module. Each function checks its arguments, and runs our kernel or torch's.
 #pragma once
 
-#include "../norms.h"
+#include "../activations.h"
 
 namespace ds_rocm_compat::core_ops {
 
@@ -18,12 +17,7 @@ inline void normalise(const char* function, Tensor& output, const Optional& sum_
                         .residual = residual ? call.like_input(*residual, "residual") : Tensor(),
                         .gamma = call.per_column(gamma, "gamma"),
                         .beta = beta ? call.per_column(*beta, "beta") : Tensor()};
-    run_norm(call, t, epsilon, [](const auto& n) {
-        if (n.sum_output)
-            launch_fused_pre_ln(n.output, n.sum_output, n.input, n.residual, n.gamma, n.beta, n.epsilon, n.rows, n.width, stream());
-        else if (n.residual) launch_fused_post_ln(n.output, n.input, n.residual, n.gamma, n.beta, n.epsilon, n.rows, n.width, stream());
-        else launch_fused_ln(n.output, n.input, n.gamma, n.beta, n.epsilon, n.rows, n.width, stream());
-    });
+    run_norm(t, epsilon);
     write_back(output, t.output);
     if (sum_output) write_back(*sum_output, t.sum_output);
 }
@@ -53,32 +47,11 @@ inline void rms_pre_norm(Tensor& output, Tensor& sum_output, Tensor& input, Tens
     normalise("rms_pre_norm", output, sum_output, input, residual, gamma, {}, epsilon);
 }
 
-inline Tensor wide_sum(const Tensor& values, const Tensor& bias)
-{
-    return bias.defined() ? values.to(at::kFloat).add(bias) : values.to(at::kFloat);
-}
-
-inline Tensor activate(const Tensor& values, ActivationType type)
-{
-    if (type == GELU || type == GEGLU) return at::gelu(values, "tanh");
-    if (type == RELU || type == ReGLU) return values.relu();
-    return type == IDENTITY ? values : at::silu(values);
-}
-
 inline void bias_activation(Tensor& input, Optional& bias, int type)
 {
     const Call call("bias_activation", input);
-    call.require(type == GELU || type == RELU || type == SILU || type == IDENTITY, "activation ", type,
-                 " is not GELU, RELU, SILU or IDENTITY");
-    const Tensor values = call.input(), added = bias ? call.per_column(*bias, "bias") : Tensor();
-    call.dispatch([&](auto element) {
-        using T = decltype(element);
-        if constexpr (sizeof(T) == 2)  // DeepSpeed has no fp32 kernel
-            if (call.vectorises(call.width()))
-                return launch_bias_activation<T>(pointer<T>(values), pointer<T>(added), call.rows(), call.width(), ActivationType(type),
-                                                 stream());
-        values.copy_(activate(wide_sum(values, added), ActivationType(type)));
-    });
+    const Tensor values = call.input();
+    activate_in_place(values, bias ? call.per_column(*bias, "bias") : Tensor(), v2::activation_of(call, type, false));
     write_back(input, values);
 }
 
@@ -86,21 +59,9 @@ inline void bias_activation(Tensor& input, Optional& bias, int type)
 inline void gated_activation(Tensor& output, Tensor& input, Optional& bias, int type)
 {
     const Call call("gated_activation", input);
-    call.require(type == GEGLU || type == ReGLU || type == SiGLU, "activation ", type, " is not GEGLU, ReGLU or SiGLU");
     call.require(call.width() % 2 == 0, "the width must be even, not ", call.width());
-    const Tensor values = call.input(), added = bias ? call.per_column(*bias, "bias") : Tensor();
-    const Tensor result = call.shaped(output, "output", values.narrow(-1, 0, call.width() / 2).sizes());
-    constexpr int64_t kLongestRowBytes = 7 * 1024 * kVectorBytes;
-    if (call.vectorises(call.width()) && call.width() * values.element_size() <= kLongestRowBytes) {
-        call.dispatch([&](auto element) {
-            using T = decltype(element);
-            launch_gated_activation<T>(pointer<T>(result), pointer<T>(values), pointer<T>(added), call.rows(), call.width(),
-                                       ActivationType(type), stream());
-        });
-    } else {
-        const Tensor pairs = wide_sum(values, added).unflatten(-1, {call.width() / 2, 2});
-        result.copy_(activate(pairs.select(-1, 0), ActivationType(type)).mul(pairs.select(-1, 1)));
-    }
+    const Tensor result = call.shaped(output, "output", with_width(input, call.width() / 2));
+    run_gate(result, call.input(), bias ? call.per_column(*bias, "bias") : Tensor(), v2::activation_of(call, type, true), true);
     write_back(output, result);
 }
 
@@ -111,10 +72,7 @@ inline void multiply(const char* function, Tensor& output, const Tensor& input, 
     const Call call(function, input);
     call.require(weights.dim() >= 2 && weights.size(-1) == call.width(), "weights of shape ", weights.sizes(), " do not fit rows of ",
                  call.width());
-    auto sizes = input.sizes().vec();
-    sizes.back() = weights.size(-2);
-    call.require(output.sizes() == at::IntArrayRef(sizes), "output must have shape ", at::IntArrayRef(sizes), ", not ", output.sizes());
-    Tensor result = call.shaped(output, "output", sizes);
+    Tensor result = call.shaped(output, "output", with_width(input, weights.size(-2)));
     write_back(output, at::matmul_out(result, input, call.check(weights, "weights").transpose(-1, -2)));
 }
 

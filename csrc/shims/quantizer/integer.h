@@ -68,7 +68,7 @@ template <int bits> Tensor dequantize_unsigned(Tensor& input, Tensor& scales, Te
     if (groups >= 32 && input.numel() < INT32_MAX / 2 && call.vectorises(size)) return upstream(codes, scale, minimum, groups, size);
 
     if (bits == 4) codes = at::cat({codes.div(16, "floor").unsqueeze(-1), codes.bitwise_and(15).unsqueeze(-1)}, -1);
-    return codes.view({groups, size}).div(scale.to(at::kFloat).unsqueeze(1)).add(minimum.unsqueeze(1)).to(at::kHalf);
+    return codes.view({groups, size}).div(scale.to(at::kFloat).view({groups, 1})).add(minimum.view({groups, 1})).to(at::kHalf);
 }
 
 }  // namespace ds_rocm_compat::quantizer

@@ -21,7 +21,7 @@ inline Tensor add(const Tensor& input, const Tensor& bias, const Tensor& other, 
     } else {
         sum = values.to(at::kFloat);
         for (const Tensor& term : {added, more, more_added})
-            if (term.defined()) sum = sum.add(term);
+            if (term.defined()) sum = sum.add(term.numel() == call.width() ? term.flatten() : term);
         sum = sum.to(input.scalar_type());
     }
     return input.dim() == 4 ? sum.permute({0, 3, 1, 2}) : sum;

@@ -1,15 +1,16 @@
 // For the BERT layer of the training ops.
 #pragma once
 
+#include "../../kernels/softmax.h"
 #include "../call.h"
-#include "../rows.h"
 
 namespace ds_rocm_compat::training {
 
 // Upstream's softmax skips or repeats rows unless they fill its blocks.
 template <typename T> void masked_softmax(T* scores, const T* mask, int batch, int heads, int tokens, hipStream_t stream)
 {
-    launch(Softmax<T>{scores, {mask, tokens, 0, 0, 1}, {}, 1, batch, heads, tokens, tokens, -tokens, tokens}, stream);
+    kernels::softmax(
+        {{scores, type_of(dtype_of<T>)}, tokens, {mask, tokens, 0, 0, 1}, {}, 1, batch, heads, tokens, tokens, -tokens, tokens}, stream);
 }
 
 // The layer's kernels round their grids down, and would leave the remainder unwritten.

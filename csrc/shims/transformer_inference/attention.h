@@ -1,7 +1,8 @@
 // transformer_inference's softmax, attention and rotary embedding, on our own kernels.
 #pragma once
 
-#include "../rows.h"
+#include "../../kernels/kernels.h"
+#include "../attention.h"
 #include "kv_cache.h"
 
 namespace ds_rocm_compat::inference {
@@ -16,45 +17,35 @@ struct Visibility {
     int64_t head_offset = 0, ranks = 1;  // `alibi` holds the heads of every rank
 };
 
-inline Tensor broadcast_mask(const Call& call, Tensor mask, const Tensor& scores)
+inline Tensor broadcast_mask(const Call& call, Tensor mask, at::IntArrayRef scores)
 {
     if (mask.dim() < 2) return {};
     call.require(mask.is_floating_point() || mask.scalar_type() == at::kBool, "the mask must be additive or boolean, not ",
                  mask.scalar_type());
     while (mask.dim() < 4) mask = mask.unsqueeze(1);
-    bool fits = mask.dim() == 4 && mask.size(3) >= scores.size(3);  // transformers adds spare columns
-    for (int i = 0; i < 3; i++) fits = fits && (mask.size(i) == 1 || mask.size(i) == scores.size(i));
-    call.require(fits, "a mask of shape ", mask.sizes(), " does not fit scores of shape ", scores.sizes());
-    const Tensor typed = mask.narrow(3, 0, scores.size(3)).to(scores.scalar_type());
-    return call.check(mask.is_floating_point() ? typed : typed.log(), "the mask").expand(scores.sizes());
+    bool fits = mask.dim() == 4 && mask.size(3) >= scores[3];  // transformers adds spare columns
+    for (int i = 0; i < 3; i++) fits = fits && (mask.size(i) == 1 || mask.size(i) == scores[i]);
+    call.require(fits, "a mask of shape ", mask.sizes(), " does not fit scores of shape ", scores);
+    if (mask.scalar_type() != call.dtype()) mask = mask.is_floating_point() ? mask.to(call.dtype()) : mask.to(call.dtype()).log_();
+    return call.check(mask, "the mask");
 }
 
-inline Tensor broadcast_alibi(const Call& call, const Visibility& v, const Tensor& scores)
+inline Tensor broadcast_alibi(const Call& call, const Visibility& v, at::IntArrayRef scores)
 {
     if (v.alibi.dim() < 2) return {};
-    const int64_t batch = scores.size(0), heads = scores.size(1), keys = scores.size(3);
+    const int64_t batch = scores[0], heads = scores[1], keys = scores[3];
     call.require(v.alibi.numel() == batch * heads * v.ranks * keys && v.head_offset >= 0 && v.head_offset + heads <= heads * v.ranks,
-                 "alibi of shape ", v.alibi.sizes(), " does not fit scores of shape ", scores.sizes());
-    const Tensor typed = call.check(v.alibi.to(scores.scalar_type()), "alibi");
-    return typed.reshape({batch, -1, 1, keys}).narrow(1, v.head_offset, heads).expand(scores.sizes());
+                 "alibi of shape ", v.alibi.sizes(), " does not fit scores of shape ", scores);
+    return call.check(v.alibi.to(call.dtype()), "alibi").reshape({batch, -1, 1, keys}).narrow(1, v.head_offset, heads);
 }
 
-inline void softmax_in_place(const Call& call, const Tensor& scores, const Visibility& v, float scale)
+// `scores` is their shape.
+inline Sight sight_of(const Call& call, const Visibility& v, at::IntArrayRef scores)
 {
-    if (!scores.numel()) return;
     call.require(!v.local || v.window > 0, "the window of local attention must be positive");
-    const Tensor mask = broadcast_mask(call, v.mask, scores), alibi = broadcast_alibi(call, v, scores);
-    const int64_t queries = scores.size(2), keys = scores.size(3);
-    const int64_t first_key = v.local ? keys - queries - v.window + 1 : -queries, last_key = v.causal ? v.first_query : keys;
-    call.dispatch([&](auto type) {
-        using T = decltype(type);
-        const auto addend = [](const Tensor& t) {
-            return t.defined() ? Addend<T>{pointer<T>(t), t.stride(0), t.stride(1), t.stride(2), t.stride(3)} : Addend<T>{};
-        };
-        launch(Softmax<T>{pointer<T>(scores), addend(mask), addend(alibi), scale, scores.size(0), scores.size(1), queries, keys, first_key,
-                          last_key},
-               stream());
-    });
+    const int64_t queries = scores[2], keys = scores[3];
+    return {v.local ? keys - queries - v.window + 1 : -queries, v.causal ? v.first_query : keys, broadcast_mask(call, v.mask, scores),
+            broadcast_alibi(call, v, scores)};
 }
 
 inline Tensor softmax(ScalarType dtype, Tensor& scores, Tensor& mask, Tensor& alibi, bool triangular, bool /*recompute*/, bool local,
@@ -63,20 +54,64 @@ inline Tensor softmax(ScalarType dtype, Tensor& scores, Tensor& mask, Tensor& al
     const Call call("softmax", scores, dtype);
     call.require(scores.dim() == 4, "scores must be [batch, heads, queries, keys], not ", scores.sizes());
     const Tensor result = call.check(scores, "scores").contiguous();
-    softmax_in_place(call, result, {mask, alibi, triangular, 0, local, window, head_offset, mp_size}, layer_scale);
+    if (!result.numel()) return result;
+    const Sight sight = sight_of(call, {mask, alibi, triangular, 0, local, window, head_offset, mp_size}, result.sizes());
+    kernels::softmax(sight.of(result, result.size(3), 0, 0, layer_scale), stream());
     return result;
 }
 
-// All of [batch, heads, tokens, head size].
-inline Tensor attend(const Call& call, const Tensor& query, const Tensor& keys, const Tensor& values, float scale,
-                     const Visibility& visibility)
-{
-    const Tensor scores = at::empty({query.size(0), query.size(1), query.size(2), keys.size(2)}, call.options());
-    scores.flatten(0, 1).baddbmm_(query.flatten(0, 1), keys.flatten(0, 1).transpose(1, 2), 0, scale);
-    softmax_in_place(call, scores, visibility, 1);
-    Tensor output = at::empty(query.flatten(0, 1).sizes(), call.options());
-    return at::bmm_out(output, scores.flatten(0, 1), values.flatten(0, 1)).view(query.sizes());
-}
+// One call of softmax_context, once the cache has room for its tokens.
+struct Context {
+    const Call& call;
+    Tensor qkv, positions;
+    const LayerCache& cache;
+    kernels::Heads heads;
+    kernels::Turn turn;
+    Sight sight;
+
+    // In one launch, as on the fused route.
+    Tensor of_one_token() const
+    {
+        const int batch = qkv.size(0), last = cache.length - 1;
+        const Tensor output = call.empty({batch, 1, heads.queries * heads.size});
+        const kernels::Cache slots{cache.part(0).data,
+                                   cache.part(1).data,
+                                   call.type(),
+                                   int(cache.store.size(3)),
+                                   int(std::max<int64_t>(sight.first_key, 0)),
+                                   last};
+        kernels::LayerAttention attention{
+            heads,     turn,        pointer<int64_t>(positions), slots, Sight::addend(sight.mask), Sight::addend(sight.alibi), batch,
+            data(qkv), data(output)};
+        const Tensor workspace = needs_workspace(attention) ? call.floats(workspace_floats(heads, batch)) : Tensor();
+        attention.workspace = pointer<float>(workspace);
+        kernels::attend(attention, stream());
+        return output;
+    }
+
+    Tensor of_many_tokens() const
+    {
+        const int batch = qkv.size(0), tokens = qkv.size(1), past = cache.length - tokens;
+        const Tensor query = call.empty({batch, heads.queries, tokens, heads.size});
+        const auto given = [&](int head) {
+            return kernels::HeadArray{pointer<char>(qkv) + head * heads.size * qkv.element_size(), tokens * call.width(), heads.size,
+                                      call.width()};
+        };
+        kernels::place({call.type(),
+                        {given(0), given(heads.queries), given(heads.queries + heads.keys)},
+                        {head_array(query), cache.part(0, past), cache.part(1, past)},
+                        heads.queries,
+                        heads.keys,
+                        heads.size,
+                        batch,
+                        tokens,
+                        turn,
+                        past,
+                        pointer<int64_t>(positions)},
+                       stream());
+        return attend(query, cache.keys(), cache.values(), heads.scale, sight).transpose(1, 2).reshape({batch, tokens, -1}).contiguous();
+    }
+};
 
 // DeepSpeed 0.15.2 added three arguments that only other accelerators read.
 template <typename... Unused>
@@ -99,22 +134,21 @@ std::vector<Tensor> softmax_context(ScalarType dtype, Tensor& qkv, Tensor& mask,
     Tensor positions;
     if (loan && loan->positions && rotary_size)
         positions = call.check(loan->positions->to(at::kLong), "position_ids", at::kLong).expand({batch, tokens}).contiguous();
-    cache.reserve(call, batch, heads, head_size, tokens);
+    cache.reserve(call, batch, kv_heads, head_size, tokens);
     const int past = cache.length;
-    const Tensor input = call.input(), query = at::empty({batch, heads, tokens, head_size}, call.options());
-    call.dispatch([&](auto type) {
-        using T = decltype(type);
-        T* keys = pointer<T>(cache.store);
-        launch(SplitHeads<T>{pointer<T>(query), keys, keys + cache.store.stride(0), pointer<T>(input), pointer<int64_t>(positions), batch,
-                             tokens, heads, kv_heads, head_size, past, int(cache.store.size(3)), rotary_size, rotate_half, rope_theta},
-               stream());
-    });
-    cache = {cache.store, past + tokens};
-    const Tensor keys = cache.keys(), values = cache.values();
-    const Tensor context =
-        attend(call, query, keys, values, norm_factor * norm_factor, {mask, alibi, loan ? loan->causal : triangular, past, local, window});
+    cache.length += tokens;
+    const Context context{
+        call,
+        call.input(),
+        positions,
+        cache,
+        {heads, kv_heads, head_size, norm_factor * norm_factor},
+        {rotary_size, rotate_half, rope_theta},
+        sight_of(call, {mask, alibi, loan ? loan->causal : triangular, past, local, window}, {batch, heads, tokens, cache.length})};
+    const bool fits_kernel = tokens == 1 && head_size % kernels::kHeadAlignment == 0 && head_size <= kernels::kLargestHead;
+    const Tensor output = fits_kernel ? context.of_one_token() : context.of_many_tokens();
     if (!loan) layer_caches[layer] = cache;
-    return {context.transpose(1, 2).reshape({batch, tokens, heads * head_size}).contiguous(), keys, values};
+    return {output, cache.keys(), cache.values()};
 }
 
 // Gives softmax_context the argument list that this release's own has.
@@ -135,11 +169,11 @@ inline std::vector<Tensor> softmax_context_int8(ScalarType dtype, Tensor& query,
                  " does not split into ", heads, " heads");
     const int64_t batch = query.size(0), length = values.size(1), size = call.width() / heads;
     const bool is_prompt = new_values.dim() < 2 || new_values.size(1) == 0;
-    const Tensor no_alibi = at::empty({0}, call.options());
-    return {attend(call, call.input().view({batch, heads, -1, size}),
-                   call.vector(keys, "prev_key", values.numel()).view({batch, heads, size, length}).transpose(2, 3),
-                   call.shaped(values, "prev_value", {batch, length, call.width()}).view({batch, heads, length, size}), scale,
-                   {mask, no_alibi, triangular && is_prompt, 0, local, window}),
+    const Tensor no_alibi = call.empty({0}), by_head = call.input().view({batch, heads, -1, size});
+    const Sight sight = sight_of(call, {mask, no_alibi, triangular && is_prompt, 0, local, window}, {batch, heads, query.size(1), length});
+    const Tensor transposed = call.vector(keys, "prev_key", values.numel()).view({batch * heads, size, length}).transpose(1, 2);
+    const Tensor flat = call.shaped(values, "prev_value", {batch, length, call.width()}).view({batch * heads, length, size});
+    return {attention::in_parts(attention::by_products, attention::kQueriesAtOnce, by_head, transposed, flat, scale, sight).contiguous(),
             keys, values};
 }
 
@@ -151,23 +185,24 @@ inline std::vector<Tensor> apply_rotary_pos_emb(Tensor& query, Tensor& key, unsi
     const bool by_head = query.dim() == 4;
     call.require(query.numel() && (by_head || (query.dim() == 3 && heads > 0 && call.width() % heads == 0)), "shape ", query.sizes(),
                  " does not split into ", heads, " heads");
-    const int64_t tokens = query.size(-2), size = by_head ? call.width() : call.width() / heads, planes = query.numel() / (tokens * size),
-                  half = rotary_size / 2;
+    const int64_t tokens = query.size(-2), size = by_head ? call.width() : call.width() / heads, planes = query.numel() / (tokens * size);
     call.require(rotary_size % 2 == 0 && rotary_size <= size, "rotary_dim must be even and at most the head size, ", size);
     call.require(key.numel() >= query.numel() && key.numel() % (planes * size) == 0, "a key of shape ", key.sizes(),
                  " does not fit a query of shape ", query.sizes());
-    const auto floats = call.options().dtype(at::kFloat);
-    const Tensor angles =
-        at::arange(int64_t(offset), offset + tokens, floats).unsqueeze(1).div(at::pow(rope_theta, at::arange(half, floats).div(half)));
     std::vector<Tensor> rotated{call.check(query, "query").contiguous(), call.check(key, "key").contiguous()};
-    for (const Tensor& tensor : rotated) {
-        const Tensor part = tensor.view({planes, -1, size}).narrow(1, 0, tokens).narrow(2, 0, rotary_size);
-        const Tensor a = rotate_half ? part.slice(2, 0, half) : part.slice(2, 0, rotary_size, 2);
-        const Tensor b = rotate_half ? part.slice(2, half) : part.slice(2, 1, rotary_size, 2);
-        const Tensor new_a = a.mul(angles.cos()).sub(b.mul(angles.sin()));
-        b.copy_(b.mul(angles.cos()).add(a.mul(angles.sin())));
-        a.copy_(new_a);
-    }
+    const kernels::HeadArray queries{data(rotated[0]), 0, tokens * size, size}, keys{data(rotated[1]), 0, key.numel() / planes, size};
+    if (rotary_size)
+        kernels::place({call.type(),
+                        {queries, keys},
+                        {queries, keys},
+                        int(planes),
+                        int(planes),
+                        int(rotary_size),
+                        1,
+                        int(tokens),
+                        {int(rotary_size), rotate_half, rope_theta},
+                        int(offset)},
+                       stream());
     return rotated;
 }
 

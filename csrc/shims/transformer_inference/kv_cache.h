@@ -5,17 +5,35 @@
 
 #include <map>
 
+#include "../../kernels/rotary.h"
 #include "../call.h"
 
 namespace ds_rocm_compat::inference {
 
+// Of [..., batch, heads, tokens, head size], from this many elements on.
+inline kernels::HeadArray head_array(const Tensor& t, int64_t offset = 0)
+{
+    return {pointer<char>(t) + offset * t.element_size(), t.stride(-4), t.stride(-3), t.stride(-2)};
+}
+
 struct LayerCache {
-    Tensor store;  // [keys and values, batch, heads, capacity, head size]
+    Tensor store;  // [keys and values, batch, key heads, capacity, head size]
     int64_t length = 0;
     bool released = false;
 
-    Tensor keys() const { return store.select(0, 0).narrow(2, 0, length); }
-    Tensor values() const { return store.select(0, 1).narrow(2, 0, length); }
+    kernels::HeadArray part(int index, int64_t slot = 0) const
+    {
+        return head_array(store, index * store.stride(0) + slot * store.stride(3));
+    }
+
+    Tensor view(int index) const
+    {
+        return store.as_strided({store.size(1), store.size(2), length, store.size(4)}, store.strides().slice(1),
+                                store.storage_offset() + index * store.stride(0));
+    }
+
+    Tensor keys() const { return view(0); }
+    Tensor values() const { return view(1); }
 
     void reserve(const Call& call, int64_t batch, int64_t heads, int64_t head_size, int64_t more)
     {

@@ -66,13 +66,10 @@ inline std::vector<Tensor> rms_qkv_gemm(ScalarType dtype, Tensor& input, Tensor&
 
 inline Tensor feed_forward(const Call& call, const Tensor& input, const Weight& up, const Tensor& bias, int activation, const Weight& down)
 {
-    call.require(activation >= kGelu && activation <= kExactGelu, "unknown activation ", activation);
     const Tensor inner = project(call, call.check(input, "input"), up);
-    if (activation == kExactGelu) return project(call, at::gelu(bias_activation("mlp", input.scalar_type(), inner, bias, kIdentity)), down);
-    return project(call,
-                   activation >= kGatedGelu ? gated_activation(inner, bias, activation)
-                                            : bias_activation("mlp", input.scalar_type(), inner, bias, Activation(activation)),
-                   down);
+    if (is_gated(activation)) return project(call, gated_activation(inner, bias, activation), down);
+    activate_in_place(inner, bias.defined() ? call.vector(bias, "bias", inner.size(-1)) : bias, activation_of(call, activation));
+    return project(call, inner, down);
 }
 
 inline std::vector<Tensor> mlp_gemm(ScalarType dtype, Tensor& input, Tensor& residual, Tensor& input_bias, Tensor& up, Tensor& down,

@@ -1,28 +1,31 @@
-// transformer_inference's norms, biases, activations and residual sums. Each runs DeepSpeed's kernel
-// where that is right, and otherwise our own or torch's.
+// transformer_inference's norms, biases, activations and residual sums.
 #pragma once
 
-#include "../norms.h"
+#include "../rows.h"
 
 namespace ds_rocm_compat::inference {
 
+using kernels::Activation;
+
 // DeepSpeed's ActivationFuncType.
 // The last is ours: DeepSpeed's own GELU is the tanh approximation.
-enum Activation { kIdentity = 0, kGelu = 1, kRelu = 2, kGatedGelu = 3, kGatedSilu = 4, kExactGelu = 5 };
+enum ActivationType { kGelu = 1, kRelu = 2, kGatedGelu = 3, kGatedSilu = 4, kExactGelu = 5 };
 
-inline Tensor wide(const Tensor& tensor) { return tensor.to(at::kFloat); }
+inline bool is_gated(int type) { return type == kGatedGelu || type == kGatedSilu; }
+
+inline Activation activation_of(const Call& call, int type)
+{
+    call.require(type >= kGelu && type <= kExactGelu, "unknown activation ", type);
+    return type == kGelu        ? Activation::GeluTanh
+           : type == kRelu      ? Activation::Relu
+           : type == kGatedSilu ? Activation::Silu
+                                : Activation::Gelu;
+}
 
 inline Tensor normalise(const Call& call, NormTensors t, float epsilon)
 {
-    t.output = at::empty(t.input.sizes(), call.options());
-    run_norm(call, t, epsilon, [](const auto& n) {
-        if (n.sum_output)
-            launch_fused_residual_ln_store_pre_ln_res(n.output, n.sum_output, n.input, n.residual, n.bias, n.gamma, n.beta, n.epsilon,
-                                                      n.rows, n.width, stream());
-        else if (n.residual)
-            launch_fused_residual_ln(n.output, n.input, n.residual, n.bias, n.gamma, n.beta, n.epsilon, n.rows, n.width, stream());
-        else launch_fused_ln(n.output, n.input, n.gamma, n.beta, n.epsilon, n.rows, n.width, stream());
-    });
+    t.output = call.empty(t.input.sizes());
+    run_norm(t, epsilon);
     return t.output;
 }
 
@@ -53,7 +56,7 @@ inline std::vector<Tensor> layer_norm_residual_and_sum(Tensor& input, Tensor& bi
 {
     const Call call("layer_norm_residual_store_pre_ln_res", input);
     NormTensors tensors = residual_norm_tensors(call, bias, residual, gamma, beta);
-    tensors.sum_output = at::empty(input.sizes(), call.options());
+    tensors.sum_output = call.empty(input.sizes());
     return {normalise(call, tensors, epsilon), tensors.sum_output};
 }
 
@@ -66,61 +69,54 @@ inline Tensor rms_norm(Tensor& input, Tensor& gamma, float epsilon)
 inline std::vector<Tensor> pre_rms_norm(Tensor& input, Tensor& residual, Tensor& gamma, float epsilon)
 {
     const Call call("pre_rms_norm", input);
-    const NormTensors tensors{.sum_output = at::empty(input.sizes(), call.options()),
+    const NormTensors tensors{.sum_output = call.empty(input.sizes()),
                               .input = call.input(),
                               .residual = call.like_input(residual, "residual"),
                               .gamma = call.per_column(gamma, "gamma")};
     return {normalise(call, tensors, epsilon), tensors.sum_output};
 }
 
-// In place on a contiguous input, as upstream. `bias` may be undefined.
+// In place on a contiguous input, as upstream.
 inline Tensor bias_activation(const char* function, ScalarType dtype, const Tensor& input, const Tensor& bias, Activation activation)
 {
     const Call call(function, input, dtype);
-    const Tensor values = call.input(), added = bias.defined() ? call.per_column(bias, "bias") : bias;
-    if (call.vectorises(call.width())) {
-        call.dispatch([&](auto type) {
-            using T = decltype(type);
-            const auto launch = activation == kGelu ? launch_bias_gelu<T> : activation == kRelu ? launch_bias_relu<T> : launch_bias_add<T>;
-            launch(pointer<T>(values), pointer<T>(added), call.width(), call.rows(), stream());
-        });
-    } else {
-        const Tensor sum = added.defined() ? wide(values).add(added) : wide(values);
-        values.copy_(activation == kGelu ? at::gelu(sum, "tanh") : activation == kRelu ? sum.relu() : sum);
-    }
+    const Tensor values = call.input();
+    activate_in_place(values, call.per_column(bias, "bias"), activation);
     return input.is_contiguous() ? write_back(input, values) : values;
 }
 
-inline Tensor bias_add(ScalarType dtype, Tensor& input, Tensor& bias) { return bias_activation("bias_add", dtype, input, bias, kIdentity); }
-inline Tensor bias_gelu(ScalarType dtype, Tensor& input, Tensor& bias) { return bias_activation("bias_gelu", dtype, input, bias, kGelu); }
-inline Tensor bias_relu(ScalarType dtype, Tensor& input, Tensor& bias) { return bias_activation("bias_relu", dtype, input, bias, kRelu); }
+inline Tensor bias_add(ScalarType dtype, Tensor& input, Tensor& bias)
+{
+    return bias_activation("bias_add", dtype, input, bias, Activation::None);
+}
+inline Tensor bias_gelu(ScalarType dtype, Tensor& input, Tensor& bias)
+{
+    return bias_activation("bias_gelu", dtype, input, bias, Activation::GeluTanh);
+}
+inline Tensor bias_relu(ScalarType dtype, Tensor& input, Tensor& bias)
+{
+    return bias_activation("bias_relu", dtype, input, bias, Activation::Relu);
+}
 
 inline Tensor bias_residual(ScalarType dtype, Tensor& input, Tensor& residual, Tensor& bias)
 {
     const Call call("bias_residual", input, dtype);
-    const Tensor sum = wide(call.input()).add(call.like_input(residual, "residual"));
+    const Tensor values = call.input(), more = call.like_input(residual, "residual"), sum = call.empty(input.sizes());
     // DeepSpeed's callers pass a one-element placeholder for no bias.
-    return (bias.numel() <= 1 && call.width() > 1 ? sum : sum.add(call.per_column(bias, "bias"))).to(dtype);
+    const Tensor added = bias.numel() <= 1 && call.width() > 1 ? Tensor() : call.per_column(bias, "bias");
+    launch(kernels::Mix{rows_of(sum), data(sum), {{data(values)}, {data(more)}}, {data(added)}}, stream());
+    return sum;
 }
 
 // The first half of each row, times the activation of the second. An empty `bias` is none.
-inline Tensor gated_activation(const Tensor& input, const Tensor& bias, int activation)
+inline Tensor gated_activation(const Tensor& input, const Tensor& bias, int type)
 {
     const Call call("gated_activation", input);
-    call.require(activation == kGatedGelu || activation == kGatedSilu, "the activation must be GATED_GELU (3) or GATED_SILU (4)");
+    call.require(is_gated(type), "the activation must be GATED_GELU (3) or GATED_SILU (4)");
     call.require(call.width() % 2 == 0, "the width must be even, not ", call.width());
-    const Tensor values = call.input(), added = bias.defined() && bias.numel() ? call.per_column(bias, "bias") : Tensor();
-    const int64_t half = call.width() / 2;
-    if (!call.vectorises(half)) {
-        const Tensor sum = added.defined() ? wide(values).add(added) : wide(values), gate = sum.narrow(-1, half, half);
-        return sum.narrow(-1, 0, half).mul(activation == kGatedGelu ? at::gelu(gate) : at::silu(gate)).to(input.scalar_type());
-    }
-    const Tensor output = at::empty(values.narrow(-1, 0, half).sizes(), call.options());
-    call.dispatch([&](auto type) {
-        using T = decltype(type);
-        launch_gated_activation<T>(pointer<T>(output), pointer<T>(values), pointer<T>(added), call.rows(), half, call.width(),
-                                   activation == kGatedGelu, stream());
-    });
+    const Tensor output = call.empty(with_width(input, call.width() / 2));
+    run_gate(output, call.input(), bias.defined() && bias.numel() ? call.per_column(bias, "bias") : Tensor(), activation_of(call, type),
+             false);
     return output;
 }
 
@@ -132,23 +128,13 @@ inline Tensor residual_add_bias(ScalarType dtype, Tensor& hidden_state, Tensor& 
     const Tensor sum = call.input(), hidden = call.like_input(hidden_state, "hidden_state");
     const Tensor attention = call.like_input(attention_output, "attention_output"), bias = call.per_column(final_bias, "final_bias");
     const Tensor extra_bias = mlp_after_attention || add_bias ? call.per_column(attention_bias, "attention_bias") : Tensor();
-    if (call.vectorises(call.width())) {
-        call.dispatch([&](auto type) {
-            using T = decltype(type);
-            if (mlp_after_attention)
-                launch_bias_residual(pointer<T>(sum), pointer<T>(hidden), pointer<T>(attention), pointer<T>(bias), pointer<T>(extra_bias),
-                                     call.rows(), call.width(), mp_size, pre_layer_norm, stream());
-            else
-                launch_gptj_residual_add(pointer<T>(sum), pointer<T>(hidden), pointer<T>(attention), pointer<T>(bias),
-                                         pointer<T>(extra_bias), call.width(), call.rows(), mp_size, stream());
-        });
-    } else if (mlp_after_attention && !pre_layer_norm) {
-        sum.copy_(wide(sum).add(bias).add(hidden));
-    } else {
+    kernels::Mix mix{rows_of(sum), data(sum), {{data(sum)}, {data(hidden)}}, {data(bias)}};
+    if (pre_layer_norm || !mlp_after_attention) {
         // What every rank holds in full is divided among them, since the results are summed.
-        const Tensor shared = extra_bias.defined() ? wide(sum).add(bias).add(extra_bias) : wide(sum).add(bias);
-        sum.copy_((mlp_after_attention ? shared.add(attention).div(mp_size) : shared.div(mp_size).add(attention)).add(hidden));
+        const float share = mix.bias_factor = mix.terms[0].factor = 1.0f / mp_size;
+        mix.terms[2] = {data(attention), mlp_after_attention ? share : 1}, mix.biases[1] = data(extra_bias);
     }
+    launch(mix, stream());
     return write_back(residual, sum);
 }
 
@@ -156,12 +142,8 @@ inline Tensor residual_add_bias(ScalarType dtype, Tensor& hidden_state, Tensor& 
 inline Tensor vector_add(Tensor& a, Tensor& b, float gamma)
 {
     const Call call("_vector_add", a);
-    const Tensor sum = call.input(), added = call.vector(b, "b", a.numel()).view(a.sizes());
-    if (!call.vectorises(a.numel())) return a.copy_(wide(sum).mul(gamma).add(added));
-    call.dispatch([&](auto type) {
-        using T = decltype(type);
-        launch_vector_add<T>(pointer<T>(sum), pointer<T>(sum), pointer<T>(added), gamma, a.numel(), stream());
-    });
+    const Tensor sum = call.input(), added = call.vector(b, "b", a.numel());
+    launch(kernels::Mix{rows_of(sum), data(sum), {{data(sum), gamma}, {data(added)}}}, stream());
     return write_back(a, sum);
 }
 
@@ -169,14 +151,10 @@ inline Tensor vector_add(Tensor& a, Tensor& b, float gamma)
 inline Tensor moe_res_matmul(Tensor& residual, Tensor& coefficients, Tensor& output)
 {
     const Call call("moe_res_matmul", residual);
-    const int64_t width = call.width();
-    const Tensor values = call.input(), factors = call.vector(coefficients, "coef", 2 * width), mixed = call.like_input(output, "output");
-    if (!call.vectorises(width))
-        return output.copy_(wide(values).mul(factors.narrow(0, 0, width)).add(wide(mixed).mul(factors.narrow(0, width, width))));
-    call.dispatch([&](auto type) {
-        using T = decltype(type);
-        launch_moe_res_matmul(pointer<T>(values), pointer<T>(factors), pointer<T>(mixed), call.rows(), width, stream());
-    });
+    const Tensor values = call.input(), factors = call.vector(coefficients, "coef", 2 * call.width()),
+                 mixed = call.like_input(output, "output");
+    const void* second = pointer<char>(factors) + factors.nbytes() / 2;
+    launch(kernels::Mix{rows_of(mixed), data(mixed), {{data(values), 1, data(factors)}, {data(mixed), 1, second}}}, stream());
     return write_back(output, mixed);
 }
 

@@ -69,7 +69,8 @@ def describe(builder: Any) -> Op:
         tuple(map(_as_in_repository, filter(None, paths))) for paths in (builder.sources(), builder.include_paths())
     )
     host_flags = flags(builder.cxx_args())
-    link_flags = tuple(flag for flag in builder.extra_ldflags() if flag not in ("", "-lcurand"))
+    given = [] if facts_of(builder.name).links_dskernels else builder.extra_ldflags()
+    link_flags = tuple(flag for flag in given if flag not in ("", "-lcurand"))
     if facts_of(builder.name).needs == "libaio":  # DeepSpeed tells users to point these at a libaio of their own
         host_flags += tuple(words_of("CFLAGS"))
         link_flags += (*words_of("LDFLAGS"), "-laio")

@@ -87,9 +87,8 @@ FIXES = (
     Fix(
         "short-block-reduction",
         "Reduces over the threads that exist when a block is smaller than a warp",
-        "layer norm, RMS norm and quantize return garbage at widths 136 to 512",
-        (CORE, INFERENCE, "quantizer"),
+        "quantize returns garbage for groups of 136 to 512",
+        ("quantizer", CORE, INFERENCE),
         [Patch("short-block-reduction")],
-        case="width=136",
     ),
 )

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ..sources import Op
+from ..sources import OURS, Op
 from .edits import Edit
 
 GPU_OPS = ("every GPU op",)
-ROW_KERNELS = ("ds_rocm_compat/shims/rows.hip",)
+
+
+def kernels(names: str) -> tuple[str, ...]:
+    """Our sources in csrc/kernels/."""
+    return tuple(f"{OURS}kernels/{name}.hip" for name in names.split())
 
 
 @dataclass(frozen=True)

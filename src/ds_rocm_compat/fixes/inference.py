@@ -1,18 +1,20 @@
 """Fixes to the ops for inference and for quantization."""
 
-from ..ops import CORE, INFERENCE, MAIN_OPS
+from ..ops import CORE, EXPERTS, INFERENCE, RAGGED
 from .edits import Patch, Replace, Rewrite, Shim
-from .fix import ROW_KERNELS, Fix
+from .fix import Fix, kernels
 
+# By name, so that a file that a later release adds is still built.
+INFERENCE_KERNELS = tuple(
+    f"{name}.cu"
+    for name in "apply_rotary_pos_emb dequantize gelu layer_norm pointwise_ops relu rms_norm softmax transform".split()
+)
+CORE_SOURCES = ("bias_activations/*", "cuda_layer_norm/*", "cuda_rms_norm/*", "gated_activations/*")
+RAGGED_SOURCES = (
+    *(f"{name}/*" for name in "atom_builder blocked_flash linear_blocked_kv_rotary moe_gather moe_scatter".split()),
+    *("ragged_helpers/*", "top_k_gating/*", "embed.cpp", "logits_gather.cpp"),
+)
 FIXES = (
-    Fix(
-        "rms-norm-scale",
-        "Keeps RMS norm's scale in fp32",
-        "RMS norm loses precision in fp16 when activations are large",
-        MAIN_OPS,
-        [Rewrite("rms-norm-scale")],
-        case="rms_norm_rounds_twice_at_most",
-    ),
     Fix(
         "inference-entry-points",
         "Checks every argument, serves the shapes that upstream's kernels get wrong, and grows the KV cache",
@@ -21,7 +23,7 @@ FIXES = (
         [
             Shim(INFERENCE, "inference/csrc/pt_binding.cpp"),
             Patch("inference-entry-points"),
-            Replace(("softmax.cu", "transform.cu", "apply_rotary_pos_emb.cu", "dequantize.cu"), ROW_KERNELS),
+            Replace(INFERENCE_KERNELS, kernels("attention_layer mix norm rotary softmax")),
         ],
         case="bias_residual",
     ),
@@ -30,23 +32,37 @@ FIXES = (
         "Checks every argument, and serves the shapes that upstream's kernels get wrong",
         "wrong results for narrow or very wide norms, odd widths and batched products that are not square",
         (CORE,),
-        [Shim(CORE, "core_ops/core_ops.cpp"), Replace((), ROW_KERNELS)],
+        [Shim(CORE, "core_ops/core_ops.cpp"), Replace(CORE_SOURCES, kernels("mix norm"))],
         case="blas_4d_matmul",
     ),
     Fix(
-        "gated-template",
-        "Declares the gated activations' template for the device, as its specialisations are",
-        "`no function template matches function template specialization 'gated_act_fn'`",
-        (CORE,),
-        [Rewrite("gated-template")],
-    ),
-    Fix(
-        "fp6-refusal",
-        "Makes the two FP6 functions raise, so that the rest builds",
+        "fp6-kernels",
+        "Runs the two FP6 functions on our kernels",
         "`invalid input constraint 'l' in asm`, or FP6 kernels that do nothing",
         (CORE,),
-        [Rewrite("fp6-refusal"), Replace(("cuda_linear/*",))],
+        [Rewrite("fp6-kernels"), Replace(("cuda_linear/*",), kernels("fp6"))],
         issue=7565,
+    ),
+    Fix(
+        "ragged-entry-points",
+        "Gives the engine paged attention, and rotary embedding and routing for any size",
+        "it needs NVIDIA's flash attention; no output for most head counts and top-k; wrong keys in a large cache",
+        (RAGGED,),
+        [
+            Shim(RAGGED, "ragged_ops/ragged_ops.cpp"),
+            Rewrite("engine-attention"),
+            Replace(RAGGED_SOURCES, kernels("attention_paged rotary routing softmax")),
+        ],
+    ),
+    Fix(
+        "experts-entry-points",
+        "Runs the experts' products on our kernel, or on torch's",
+        "it needs CUTLASS",
+        (EXPERTS,),
+        [
+            Shim(EXPERTS, "cutlass_ops/cutlass_ops.cpp"),
+            Replace(("mixed_gemm/*", "moe_gemm/*"), kernels("mix product_experts")),
+        ],
     ),
     Fix(
         "quantizer-entry-points",

@@ -2,7 +2,7 @@
 
 from ..ops import OPS
 from .edits import Flags, Patch, Replace, Rewrite, Shim
-from .fix import ROW_KERNELS, Fix
+from .fix import Fix, kernels
 
 TRAINING_LAYERS = ("transformer", "stochastic_transformer")
 FIXES = (
@@ -50,7 +50,7 @@ FIXES = (
         "Serves odd head counts and every length, and refuses the sizes that the kernels lack",
         "wrong gradients with odd head counts or 512 to 1024 tokens",
         TRAINING_LAYERS,
-        [Patch("training-layer-limits"), Rewrite("training-layer-limits"), Replace((), ROW_KERNELS)],
+        [Patch("training-layer-limits"), Rewrite("training-layer-limits"), Replace((), kernels("softmax"))],
         case="heads=5",
     ),
     Fix(

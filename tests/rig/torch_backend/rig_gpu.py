@@ -151,19 +151,6 @@ torch._C._cuda_resetPeakMemoryStats = lambda device: _allocator.rig_reset_most_b
 torch._C._cuda_getArchFlags = lambda: _WHEEL_ARCHS
 torch._C._cuda_getCurrentRawStream = lambda device: 0
 
-_attention = torch.nn.functional.scaled_dot_product_attention
-
-
-def _attention_on_host(query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    def host(value: Any) -> Any:
-        return value.cpu() if isinstance(value, torch.Tensor) else value
-
-    return _attention(query.cpu(), *map(host, args), **{name: host(kwargs[name]) for name in kwargs}).to(query.device)
-
-
-if torch.__version__ < "2.5":  # these pick a kernel in code that only a GPU build has
-    torch.nn.functional.scaled_dot_product_attention = _attention_on_host
-
 
 def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
     """Only a GPU build can make one directly; `deepcopy` and `torch.load` do."""

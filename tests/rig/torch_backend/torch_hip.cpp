@@ -174,6 +174,31 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
     if (narrows) stack->back() = stack->back().toTensor().to(kHalf);
 }
 
+// Torch picks its attention kernel in code that only a GPU build has. Here, CDNA has the CPU's fused one, and RDNA has none.
+bool has_fused_attention() { return rig_gpu_arch(current_device().index())[3] == '9'; }
+
+void choose_attention(const c10::OperatorHandle& op, torch::jit::Stack* stack)
+{
+    torch::jit::drop(*stack, op.schema().arguments().size());
+    stack->emplace_back(int64_t(has_fused_attention()));  // SDPBackend: 0 is math, and 1 is flash
+}
+
+// By copies that autograd can follow.
+void attend_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
+{
+    const auto arguments = stack->end() - op.schema().arguments().size();
+    const Device device = arguments->toTensor().device();
+    for (auto value = arguments; value != stack->end(); ++value)
+        if (value->isTensor() && value->toTensor().defined()) *value = value->toTensor().cpu();
+    op.callBoxed(stack);
+    stack->back() = stack->back().toTensor().to(device);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library)
+{
+    library.impl("scaled_dot_product_attention", torch::CppFunction::makeFromBoxedFunction<attend_on_host>());
+}
+
 // Views and changes of storage touch no data, and their CPU kernels suit any device.
 bool only_describes(const c10::FunctionSchema& schema)
 {
@@ -189,6 +214,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library)
     library.impl("empty.memory_format", empty);
     library.impl("empty_strided", empty_strided);
     library.impl("record_stream", [](Tensor&, Stream) {});
+    library.impl("_fused_sdp_choice", CppFunction::makeFromBoxedFunction<choose_attention>());
+    library.impl("scaled_dot_product_attention", CppFunction::makeFromBoxedFunction<attend_on_host>());
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const auto& name : dispatcher.getAllOpNames()) {
         const auto op = dispatcher.findSchema(name);

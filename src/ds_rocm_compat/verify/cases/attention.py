@@ -15,9 +15,17 @@ THETA = 10000.0
 STYLES = ("plain", "padding", "alibi", "local", "grouped", "rotate half", "rotate pairs", "rotate part")
 HEADS = Shapes(
     quick=[(4, 64, 5, style) for style in STYLES]
-    + [(2, 256, 3, "rotate half"), (2, 80, 3, "rotate half"), (16, 64, 9, "plain")],
+    + [(2, 8, 520, style) for style in ("plain", "local", "grouped")]  # in parts
+    + [
+        (2, 256, 170, "padding"),
+        (3, 5, 4, "alibi"),
+        (2, 256, 3, "rotate half"),
+        (2, 80, 3, "rotate half"),
+        (16, 64, 9, "plain"),
+    ],
     sweep=[(2, size, 3, style) for size in range(32, 257, 8) for style in ("plain", "rotate half", "rotate pairs")]
     + [(2, 32, tokens, "padding") for tokens in (2, 7, 8, 9, 17, 33)]
+    + [(2, 8, 1030, style) for style in ("padding", "local", "alibi")]
     + [(96, 128, 2, "plain"), (25, 64, 3, "plain"), (3, 20, 4, "rotate half")],
     draw=lambda random: (
         2 * random.randint(1, 4),
@@ -80,10 +88,10 @@ class Layer:
         length = self.history.shape[1]
         by_head = self.history.view(batch, length, -1, self.head_size).transpose(1, 2)
         query, key, value = by_head.split([heads, self.kv_heads, self.kv_heads], 1)
-        key, value = (part.repeat_interleave(heads // self.kv_heads, 1) for part in (key, value))
         if self.rotary:
             query, key = (rotated(part, self.rotary, self.style != "rotate pairs") for part in (query, key))
-        logits = query[:, :, -tokens:] @ key.mT / self.head_size**0.5 + hidden_keys(tokens, length, True, self.window)
+        keys, values = (part.repeat_interleave(heads // self.kv_heads, 1) for part in (key, value))
+        logits = query[:, :, -tokens:] @ keys.mT / self.head_size**0.5 + hidden_keys(tokens, length, True, self.window)
         mask = padding_mask(t, batch, 1, 1, length) if self.style == "padding" else NONE
         alibi = t.random(batch * heads, 1, length) if self.style == "alibi" else NONE
         for addend in (mask, alibi):
@@ -91,7 +99,7 @@ class Layer:
         context, cached_keys, cached_values = self.call(qkv, mask, alibi)
         t.expect(cached_keys, key)
         t.expect(cached_values, value, slack=0)
-        t.expect(context, (logits.softmax(-1) @ value).transpose(1, 2).flatten(2), SCORES_THEN_VALUES)
+        t.expect(context, (logits.softmax(-1) @ values).transpose(1, 2).flatten(2), SCORES_THEN_VALUES)
 
 
 @check(INFERENCE, "softmax_context_{}", HEADS)

@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-import torch
-
 from ...ops import CORE, INFERENCE
-from ..registry import UNTYPED, Shapes, check
+from ..registry import Shapes, check
 from ..trial import NONE, Trial
 from .attention import Layer
 
 HALF = ("fp16",)
-
-
-@check(CORE, "cuda_wf6af16_linear", dtypes=UNTYPED)
-def fp6_product(t: Trial) -> None:
-    with t.raises("FP6.*NVIDIA assembly"):
-        t.call(*[t.random(256, 256)] * 6, 256, 256, 256, 1)
-
-
-@check(CORE, "preprocess_weight", dtypes=UNTYPED)
-def fp6_packing(t: Trial) -> None:
-    with t.raises("FP6.*NVIDIA assembly"):
-        t.module.preprocess_weight(torch.zeros(256, 256, dtype=torch.float16))
 
 
 @check(INFERENCE, "layer_norm", Shapes([("float64",), ("short gamma",), ("mixed dtypes",), ("on the CPU",)]), HALF)

@@ -99,7 +99,7 @@ def moe_res_matmul(t: Trial, rows: int, width: int) -> None:
 
 @check(CORE, "bias_activation", ROWS)
 def core_bias_activation(t: Trial, rows: int, width: int) -> None:
-    for code, activation in ((0, gelu), (1, F.relu), (2, F.silu), (6, torch.clone)):
+    for code, activation in ((0, gelu), (1, F.relu), (2, F.silu), (6, torch.clone), (7, F.gelu)):
         x, bias = t.random(rows, width), t.random(width)
         t.call(x, None if code == 2 else bias, code)
         t.expect(t.gpu(x), activation(x if code == 2 else x + bias))
@@ -108,7 +108,7 @@ def core_bias_activation(t: Trial, rows: int, width: int) -> None:
 @check(CORE, "gated_activation", ROWS)
 def core_gated_activation(t: Trial, rows: int, width: int) -> None:
     x, bias = t.random(rows, width), t.random(width)
-    for code, activation in ((3, gelu), (4, F.relu), (5, F.silu)):
+    for code, activation in ((3, gelu), (4, F.relu), (5, F.silu), (8, F.gelu)):
         output, values = t.unwritten(rows, width // 2), x if code == 5 else x + bias
         t.call(output, x, None if code == 5 else bias, code)
         t.expect(t.gpu(output), activation(values[:, ::2]) * values[:, 1::2])

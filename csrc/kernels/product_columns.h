@@ -1,8 +1,9 @@
 // Products with weights laid out [inputs, outputs], as GPT-2 has them.
+#pragma once
+
 #include "product.h"
 
-namespace ds_rocm_compat::kernels {
-namespace {
+namespace ds_rocm_compat::kernels::by_columns {
 
 // A block sums a strip over all the inputs, so no sum crosses blocks. It is narrow, so that there are many.
 constexpr int kStrip = 16;
@@ -11,8 +12,8 @@ constexpr int U = 4;  // loads in flight
 // More texts take more registers, and a multiprocessor should hold two blocks.
 template <int R> constexpr int kBlock = R == 1 ? 512 : 256;
 
-// V elements to a load, for R texts.
-template <typename W, int V, int R> __global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)
+// V elements to a load, for R texts from `first_text` on, whose inputs are of type X.
+template <typename X, typename W, int V, int R> DS_INLINE void sum_strip(const Product& p, int first_text)
 {
     constexpr int kThreads = kBlock<R>, kAcross = kStrip / V, kDown = kThreads / kAcross;
     __shared__ float partial[kThreads / kWarp][kAcross][R * V];
@@ -20,11 +21,11 @@ template <typename W, int V, int R> __global__ __launch_bounds__(kBlock<R>, 2) v
     const int width = linear.inputs, outputs = linear.parts[0].outputs, across = threadIdx.x % kAcross;
     const W* columns = static_cast<const W*>(linear.parts[0].weight) + min(int(blockIdx.y) * kStrip + across * V, outputs - V);
     const W *gains = static_cast<const W*>(linear.norm.gain), *shifts = static_cast<const W*>(linear.norm.shift);
-    Inputs<R> inputs(p, blockIdx.x * R);
+    Inputs<X, R> inputs(p, first_text);
 
     Pack<W, V> weights[U];
     Pack<W, 1> gain[U], shift[U] = {};
-    float given[U][R];
+    X given[U][R];
     const auto fetch = [&](int start) {
 #pragma unroll
         for (int u = 0; u < U; u++) {
@@ -39,7 +40,7 @@ template <typename W, int V, int R> __global__ __launch_bounds__(kBlock<R>, 2) v
     int start = threadIdx.x / kAcross;
     fetch(start);
     const int text = threadIdx.x / kStrip, column = threadIdx.x % kStrip;
-    const Output output(p, text < R, blockIdx.x * R + text, blockIdx.y * kStrip + column);
+    const Output output(p, text < R, first_text + text, blockIdx.y * kStrip + column);
     inputs.template measure<kThreads>(linear);
 
     float sums[R * V] = {};
@@ -49,7 +50,7 @@ template <typename W, int V, int R> __global__ __launch_bounds__(kBlock<R>, 2) v
             if (start + u * kDown >= width) continue;
 #pragma unroll
             for (int r = 0; r < R; r++) {
-                const float x = gains ? inputs.normalised(r, given[u][r], gain[u][0], shift[u][0]) : given[u][r];
+                const float x = gains ? inputs.normalised(r, to_float(given[u][r]), gain[u][0], shift[u][0]) : to_float(given[u][r]);
 #pragma unroll
                 for (int v = 0; v < V; v++) sums[r * V + v] += weights[u][v] * x;
             }
@@ -67,22 +68,15 @@ template <typename W, int V, int R> __global__ __launch_bounds__(kBlock<R>, 2) v
     output.finish(p, sum, 0);
 }
 
-template <typename W, int V, int R> void launch(const Product& p, Stream stream)
+template <typename X, typename W, int V, int R> __global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)
+{
+    sum_strip<X, W, V, R>(p, blockIdx.x * R);
+}
+
+template <typename X, typename W, int V, int R> void launch(const Product& p, Stream stream)
 {
     const dim3 grid(ceil_div(p.batch, R), ceil_div(p.linear.outputs(), kStrip));
-    platform::launch(product_columns<W, V, R>, grid, kBlock<R>, 0, stream, p);
+    platform::launch(product_columns<X, W, V, R>, grid, kBlock<R>, 0, stream, p);
 }
 
-}  // namespace
-
-void multiply_inputs_first(const Product& p, Stream stream)
-{
-    dispatch(p.linear.type, [&](auto weight) {
-        using W = decltype(weight);
-        if (!loads_are_aligned(p.linear, p.linear.outputs())) launch<W, 1, 1>(p, stream);
-        else if (p.batch == 1) launch<W, kPerLoad<W>, 1>(p, stream);
-        else launch<W, kPerLoad<W>, kTexts>(p, stream);
-    });
-}
-
-}  // namespace ds_rocm_compat::kernels
+}  // namespace ds_rocm_compat::kernels::by_columns

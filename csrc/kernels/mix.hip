@@ -1,0 +1,90 @@
+#include "cells.h"
+#include "numbers.h"
+#include "rows.h"
+
+namespace ds_rocm_compat::kernels {
+namespace {
+
+template <int V> DS_INLINE void activate_all(Activation activation, float (&values)[V])
+{
+    // One branch for them all.
+    const auto with = [&](Activation known) {
+#pragma unroll
+        for (float& value : values) value = activate(known, value);
+    };
+    if (activation == Activation::Relu) with(Activation::Relu);
+    else if (activation == Activation::Gelu) with(Activation::Gelu);
+    else if (activation == Activation::GeluTanh) with(Activation::GeluTanh);
+    else if (activation == Activation::Silu) with(Activation::Silu);
+}
+
+template <typename T, int V> __global__ __launch_bounds__(Cell::kThreads) void mix_runs(Mix m)
+{
+    const Cell cell(m.rows.width / V);
+    if (cell.row >= m.rows.count) return;
+    const int column = cell.column * V;
+    const int64_t index = cell.row * m.rows.width + column;
+    Pack<T, V> terms[3];
+#pragma unroll
+    for (int t = 0; t < 3; t++) terms[t] = load_or_zero<T, V>(m.terms[t].data, index);
+    float values[V] = {};
+#pragma unroll
+    for (const void* bias : m.biases) {
+        if (!bias) continue;
+        const Pack<T, V> added = load_or_zero<T, V>(bias, column);
+#pragma unroll
+        for (int i = 0; i < V; i++) values[i] += added[i] * m.bias_factor;
+    }
+#pragma unroll
+    for (int t = 0; t < 3; t++) {
+        if (m.terms[t].column_factors) {
+            const Pack<T, V> factors = load_or_zero<T, V>(m.terms[t].column_factors, column);
+#pragma unroll
+            for (int i = 0; i < V; i++) values[i] += terms[t][i] * factors[i];
+        } else if (m.terms[t].data) {
+#pragma unroll
+            for (int i = 0; i < V; i++) values[i] += terms[t][i] * m.terms[t].factor;
+        }
+    }
+    activate_all(m.activation, values);
+    store(static_cast<T*>(m.output) + index, values);
+}
+
+template <typename T, int V> __global__ __launch_bounds__(Cell::kThreads) void gate_runs(Gate g)
+{
+    const Cell cell(g.rows.width / V);
+    if (cell.row >= g.rows.count) return;
+    const int column = cell.column * V, first = g.alternates ? 2 * column : column, second = first + (g.alternates ? V : g.rows.width);
+    const int64_t start = cell.row * g.rows.width;
+    const Pack<T, V> given[] = {load_or_zero<T, V>(g.input, 2 * start + first), load_or_zero<T, V>(g.input, 2 * start + second)};
+    const Pack<T, V> biases[] = {load_or_zero<T, V>(g.bias, first), load_or_zero<T, V>(g.bias, second)};
+    float both[2 * V], gates[V];
+#pragma unroll
+    for (int i = 0; i < 2 * V; i++) both[i] = given[i / V][i % V] + biases[i / V][i % V];
+    // Copies, since a choice between two places in an array would put it in scratch memory.
+    const auto pick = [&](float alternating, float by_half) { return g.alternates ? alternating : by_half; };
+#pragma unroll
+    for (int i = 0; i < V; i++) gates[i] = pick(both[2 * i], both[V + i]);
+    activate_all(g.activation, gates);
+#pragma unroll
+    for (int i = 0; i < V; i++) gates[i] *= pick(both[2 * i + 1], both[i]);
+    store(static_cast<T*>(g.output) + start + column, gates);
+}
+
+}  // namespace
+
+void launch(const Mix& m, Stream stream)
+{
+    dispatch_runs(m.rows.type, m.rows.width, [&](auto element, auto run) {
+        Cell::launch(mix_runs<decltype(element), run>, m.rows.count, m.rows.width / run, stream, m);
+    });
+}
+
+void launch(const Gate& g, Stream stream)
+{
+    dispatch_runs(g.rows.type, g.rows.width, [&](auto element, auto run) {
+        Cell::launch(gate_runs<decltype(element), run>, g.rows.count, g.rows.width / run, stream, g);
+    });
+}
+
+}  // namespace ds_rocm_compat::kernels

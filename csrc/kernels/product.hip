@@ -1,0 +1,25 @@
+// The fused route's products, whose inputs are fp32.
+#include "product_columns.h"
+#include "product_rows.h"
+
+namespace ds_rocm_compat::kernels {
+namespace {
+
+template <typename W, int V, int R> void launch(const Product& p, Stream stream)
+{
+    (p.linear.inputs_first ? by_columns::launch<float, W, V, R> : by_rows::launch<float, by_rows::PlainRow<W, V>, R>)(p, stream);
+}
+
+}  // namespace
+
+void multiply(const Product& p, Stream stream)
+{
+    dispatch(p.linear.type, [&](auto weight) {
+        using W = decltype(weight);
+        if (!loads_are_aligned(p.linear, p.linear.inputs_first ? p.linear.outputs() : p.linear.inputs)) launch<W, 1, 1>(p, stream);
+        else if (p.batch == 1) launch<W, kPerLoad<W>, 1>(p, stream);
+        else launch<W, kPerLoad<W>, kTexts>(p, stream);
+    });
+}
+
+}  // namespace ds_rocm_compat::kernels
