@@ -64,13 +64,9 @@ def main():
             if re.search(options.pattern, f"{op}.{function}{label}"):
                 gains.append(measure(op, function, label, make, size))
     gains = sorted(filter(None, gains))
-    print(
-        f"{torch.cuda.get_device_name()}: {len(gains)} rows, {statistics.geometric_mean(gain for gain, _ in gains):.2f}x stock",
-        end=" ",
-    )
-    print(
-        "in the geometric mean;", f"{sum(gain < 1 / 1.1 for gain, _ in gains)} take over 1.1 times as long. The worst:"
-    )
+    mean, slower = statistics.geometric_mean(gain for gain, _ in gains), sum(gain < 1 / 1.1 for gain, _ in gains)
+    print(f"{torch.cuda.get_device_name()}: {len(gains)} rows, {mean:.2f}x stock in the geometric mean.")
+    print(f"{slower} take over 1.1 times as long. The worst:")
     print(*(f"{gain:6.2f}x {name}" for gain, name in gains[:12]), sep="\n")
 
 

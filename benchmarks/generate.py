@@ -71,7 +71,7 @@ OTHER_SIZES = {
 ROWS = GOALS | OTHER_SIZES
 
 
-def with_stock_deepspeed(plain):
+def with_deepspeed(plain):
     import deepspeed
 
     return deepspeed.init_inference(copy.deepcopy(plain), dtype=plain.dtype, replace_with_kernel_inject=True).module
@@ -108,7 +108,7 @@ def measure(name, row, rounds, skipped, bandwidth):
     report(name, "memory", {who: peak_bytes(model, work) / 1e9 for who, model in models.items()}, "GB")
     rivals = [rival for rival in row.rivals if rival not in skipped]
     if "stock" in rivals:
-        models["stock"] = with_stock_deepspeed(plain)
+        models["stock"] = with_deepspeed(plain)
     timers = {who: functools.partial(timing.time_generate, model, work) for who, model in models.items()}
     if "compile" in rivals:  # with a static cache, transformers compiles each step and replays it as a graph
         timers["compile"] = functools.partial(
@@ -130,7 +130,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--without", action="append", default=[], choices=("stock", "compile"))
     options = parser.parse_args()
-    nvidia.turn_on()
+    nvidia.turn_on(stock=True)  # `fuse` needs no hook
     bandwidth = copy_bandwidth()
     print(f"{torch.cuda.get_device_name()}, which copies {bandwidth / 1e12:.2f} TB/s;", end=" ")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}")

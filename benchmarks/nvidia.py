@@ -141,7 +141,7 @@ def turn_on(stock=False):
     """Gives DeepSpeed's builders these libraries. Unless `stock`, it also does what the hook does for models."""
     base = next(cls for cls in type(builders()["fused_adam"]).__mro__ if cls.__name__ == "OpBuilder")
     for cls in (base, OwnBuilder):
-        cls.load = lambda builder, verbose=False: module(builder.name, stock)
+        cls.load = lambda builder, verbose=False: module(builder.name, stock and builder.name != FUSED)
     for ours, watched, *_ in () if stock else hook.PYTHON_FIXES.values():
         if ours.startswith(("models.", "serving.")) or ours.endswith("residual_add"):
             importlib.import_module(f"ds_rocm_compat.{ours}").apply(importlib.import_module(watched))
@@ -156,6 +156,7 @@ def build_all(names, with_stock=True):
 
 
 def verify(names, full):
+    torch.set_num_threads(4)  # the references are small
     failed = 0
     for name in names:
         results = [(case, run_case(module(name), case, 0)) for case in cases_of(name, full, seed=0)]

@@ -43,6 +43,8 @@ struct Product {
 
 // The inputs are fp32.
 void multiply(const Product& product, Stream stream);
+// The inputs have the weights' type. There is no norm, and 16-byte loads can walk every array.
+void multiply_typed(const Product& product, Stream stream);
 
 // The steps before and after a product that a BLAS library computes.
 void normalise(const Product& product, Array operand, Stream stream);

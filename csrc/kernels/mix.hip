@@ -18,15 +18,16 @@ template <int V> DS_INLINE void activate_all(Activation activation, float (&valu
     else if (activation == Activation::Silu) with(Activation::Silu);
 }
 
-template <typename T, int V> __global__ __launch_bounds__(Cell::kThreads) void mix_runs(Mix m)
+// With no term but the first, it takes fewer registers, so that more loads are in flight.
+template <typename T, int V, int kTerms> __global__ __launch_bounds__(Cell::kThreads) void mix_runs(Mix m)
 {
     const Cell cell(m.rows.width / V);
     if (cell.row >= m.rows.count) return;
     const int column = cell.column * V;
     const int64_t index = cell.row * m.rows.width + column;
-    Pack<T, V> terms[3];
+    Pack<T, V> terms[kTerms];
 #pragma unroll
-    for (int t = 0; t < 3; t++) terms[t] = load_or_zero<T, V>(m.terms[t].data, index);
+    for (int t = 0; t < kTerms; t++) terms[t] = load_or_zero<T, V>(m.terms[t].data, index);
     float values[V] = {};
 #pragma unroll
     for (const void* bias : m.biases) {
@@ -36,7 +37,7 @@ template <typename T, int V> __global__ __launch_bounds__(Cell::kThreads) void m
         for (int i = 0; i < V; i++) values[i] += added[i] * m.bias_factor;
     }
 #pragma unroll
-    for (int t = 0; t < 3; t++) {
+    for (int t = 0; t < kTerms; t++) {
         if (m.terms[t].column_factors) {
             const Pack<T, V> factors = load_or_zero<T, V>(m.terms[t].column_factors, column);
 #pragma unroll
@@ -46,7 +47,7 @@ template <typename T, int V> __global__ __launch_bounds__(Cell::kThreads) void m
             for (int i = 0; i < V; i++) values[i] += terms[t][i] * m.terms[t].factor;
         }
     }
-    activate_all(m.activation, values);
+    if (kTerms == 1 || V == 1) activate_all(m.activation, values);
     store(static_cast<T*>(m.output) + index, values);
 }
 
@@ -76,7 +77,9 @@ template <typename T, int V> __global__ __launch_bounds__(Cell::kThreads) void g
 void launch(const Mix& m, Stream stream)
 {
     dispatch_runs(m.rows.type, m.rows.width, [&](auto element, auto run) {
-        Cell::launch(mix_runs<decltype(element), run>, m.rows.count, m.rows.width / run, stream, m);
+        using T = decltype(element);
+        Cell::launch(m.terms[1].data || run == 1 ? mix_runs<T, run, 3> : mix_runs < T, run, run == 1 ? 3 : 1 >, m.rows.count,
+                     m.rows.width / run, stream, m);
     });
 }
 

@@ -8,7 +8,7 @@ namespace {
 // Runs of V elements that a thread holds in registers. Of a longer row it reads the rest three times.
 constexpr int kNormRuns = 4;
 
-template <typename T, int V> __global__ __launch_bounds__(kLargestTeam) void norm_rows(RowNorm n, int team)
+template <typename T, int V> __global__ __launch_bounds__(kLargestTeam, 2) void norm_rows(RowNorm n, int team)
 {
     __shared__ float partial[2][kLargestTeam / kWarp];
     const int64_t row = team_index(team), start = row * n.rows.width;

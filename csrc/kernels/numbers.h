@@ -113,7 +113,7 @@ DS_INLINE float activate(Activation activation, float x)
     if (activation == Activation::Gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
     // (1 + tanh y) / 2 is the sigmoid of 2 y.
     const float gate = activation == Activation::Silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-    return x / (1 + __expf(-gate));
+    return x * platform::reciprocal(1 + __expf(-gate));
 }
 
 // For the engine, which has only the 16-bit types.

@@ -13,14 +13,15 @@ constexpr int U = 4;  // loads in flight
 template <int R> constexpr int kBlock = R == 1 ? 512 : 256;
 
 // V elements to a load, for R texts from `first_text` on, whose inputs are of type X.
-template <typename X, typename W, int V, int R> DS_INLINE void sum_strip(const Product& p, int first_text)
+template <typename X, typename W, int V, int R, bool kHasNorm> DS_INLINE void sum_strip(const Product& p, int first_text)
 {
     constexpr int kThreads = kBlock<R>, kAcross = kStrip / V, kDown = kThreads / kAcross;
     __shared__ float partial[kThreads / kWarp][kAcross][R * V];
     const Linear& linear = p.linear;
     const int width = linear.inputs, outputs = linear.parts[0].outputs, across = threadIdx.x % kAcross;
     const W* columns = static_cast<const W*>(linear.parts[0].weight) + min(int(blockIdx.y) * kStrip + across * V, outputs - V);
-    const W *gains = static_cast<const W*>(linear.norm.gain), *shifts = static_cast<const W*>(linear.norm.shift);
+    const W* gains = kHasNorm ? static_cast<const W*>(linear.norm.gain) : nullptr;
+    const W* shifts = kHasNorm ? static_cast<const W*>(linear.norm.shift) : nullptr;
     Inputs<X, R> inputs(p, first_text);
 
     Pack<W, V> weights[U];
@@ -41,7 +42,7 @@ template <typename X, typename W, int V, int R> DS_INLINE void sum_strip(const P
     fetch(start);
     const int text = threadIdx.x / kStrip, column = threadIdx.x % kStrip;
     const Output output(p, text < R, first_text + text, blockIdx.y * kStrip + column);
-    inputs.template measure<kThreads>(linear);
+    if (kHasNorm) inputs.template measure<kThreads>(linear);
 
     float sums[R * V] = {};
     while (true) {
@@ -68,15 +69,15 @@ template <typename X, typename W, int V, int R> DS_INLINE void sum_strip(const P
     output.finish(p, sum, 0);
 }
 
-template <typename X, typename W, int V, int R> __global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)
+template <typename X, typename W, int V, int R, bool kHasNorm> __global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)
 {
-    sum_strip<X, W, V, R>(p, blockIdx.x * R);
+    sum_strip<X, W, V, R, kHasNorm>(p, blockIdx.x * R);
 }
 
-template <typename X, typename W, int V, int R> void launch(const Product& p, Stream stream)
+template <typename X, typename W, int V, int R, bool kHasNorm = true> void launch(const Product& p, Stream stream)
 {
     const dim3 grid(ceil_div(p.batch, R), ceil_div(p.linear.outputs(), kStrip));
-    platform::launch(product_columns<X, W, V, R>, grid, kBlock<R>, 0, stream, p);
+    platform::launch(product_columns<X, W, V, R, kHasNorm>, grid, kBlock<R>, 0, stream, p);
 }
 
 }  // namespace ds_rocm_compat::kernels::by_columns

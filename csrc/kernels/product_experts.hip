@@ -20,7 +20,7 @@ __global__ __launch_bounds__(by_columns::kBlock<kTexts>, 2) void product_experts
     matrix.weight = static_cast<const T*>(matrix.weight) + int64_t(expert) * p.linear.inputs * matrix.outputs;
     if (matrix.bias) matrix.bias = static_cast<const T*>(matrix.bias) + int64_t(expert) * matrix.outputs;
     p.batch = end;
-    by_columns::sum_strip<T, T, kPerLoad<T>, kTexts>(p, first + run * kTexts);
+    by_columns::sum_strip<T, T, kPerLoad<T>, kTexts, false>(p, first + run * kTexts);
 }
 
 __global__ __launch_bounds__(Cell::kThreads) void pick_sums(Product p, const void* sums, const int64_t* ends, int experts)

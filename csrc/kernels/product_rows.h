@@ -12,11 +12,11 @@ constexpr int kEnoughBlocks = 4096;
 template <int R> constexpr int kDepth = R == 1 ? 2 : 1;  // loads in flight, for each row
 
 // A row of weights, read V at a time.
-template <typename W, int V> struct PlainRow {
+template <typename W, int V, bool kNorm = true> struct PlainRow {
     using Weights = Pack<W, V>;
     using Gain = W;
     static constexpr int kSize = V;
-    static constexpr bool kHasNorm = true;
+    static constexpr bool kHasNorm = kNorm;
     const W* data;
 
     DS_INLINE void point(const Linear& linear, const void* matrix, int row)

@@ -26,7 +26,7 @@ struct Term {
     const void* column_factors;
 };
 
-// output = activation(terms + biases * bias_factor)
+// output = activation(terms + biases * bias_factor). With more than one term there is no activation.
 struct Mix {
     Rows rows;
     void* output;

@@ -54,7 +54,8 @@ constexpr int64_t kQueriesAtOnce = 512, kQueriesAtOnceIfFused = 1024;
 inline Tensor scores_for(const Tensor& like, int64_t batch, int64_t heads, int64_t queries, int64_t keys)
 {
     const int64_t row = (keys + 15) / 16 * 16;
-    return at::empty({batch, heads, queries, row}, like.options()).narrow(3, 0, keys);
+    const Tensor padded = empty_on_gpu({batch, heads, queries, row}, like.scalar_type());
+    return view_of(padded, {batch, heads, queries, keys}, padded.strides());
 }
 
 // Keys and values are [batch * key heads, keys, head size]. The queries that share them go through one product.
@@ -62,7 +63,8 @@ inline Tensor by_products(const Tensor& query, const Tensor& keys, const Tensor&
                           int64_t first_query, int64_t first_key)
 {
     const Tensor scores = scores_for(query, query.size(0), query.size(1), query.size(2), keys.size(1));
-    const Tensor grouped = scores.view({keys.size(0), -1, keys.size(1)});
+    const int64_t rows = query.size(0) * query.size(1) * query.size(2) / keys.size(0), row = scores.stride(2);
+    const Tensor grouped = view_of(scores, {keys.size(0), rows, keys.size(1)}, {rows * row, row, 1});
     grouped.baddbmm_(query.reshape({keys.size(0), -1, query.size(3)}), keys.transpose(1, 2), 0, scale);
     kernels::softmax(sight.of(scores, scores.stride(2), first_query, first_key), stream());
     return at::bmm(grouped, values).view(query.sizes());

@@ -2,6 +2,8 @@
 // that each is on the GPU, of the right type and size, contiguous and aligned to 16 bytes.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/hip/HIPStream.h>
@@ -43,6 +45,22 @@ inline Tensor aligned(const Tensor& tensor)
     return tensor.is_contiguous() && is_aligned(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
+// As `as_strided`, from the tensor's own start. Torch's dispatcher would take a fifth of a small call's time for each.
+inline Tensor view_of(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset = 0)
+{
+    Tensor view =
+        at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(tensor.storage()), tensor.key_set(), tensor.dtype());
+    view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, tensor.storage_offset() + offset);
+    return view;
+}
+
+// As `at::empty` on the current GPU, which does just this once it has been dispatched.
+inline Tensor empty_on_gpu(at::IntArrayRef sizes, ScalarType dtype)
+{
+    return at::detail::empty_generic(sizes, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                     c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype, {});
+}
+
 // Finishes an in-place call whose kernel may have worked on an aligned copy.
 inline Tensor write_back(const Tensor& target, const Tensor& computed)
 {
@@ -58,14 +76,14 @@ public:
         require(dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16, "it serves float32, float16 and bfloat16, not ",
                 dtype);
         require(lead.dim() > 0, "its input must have a dimension");
-        device_.reset_device(lead.device());
+        if (c10::impl::getDeviceGuardImpl(at::kCUDA)->getDevice() != lead.device()) device_.reset_device(lead.device());
     }
 
     Call(const char* function, const Tensor& lead) : Call(function, lead, lead.scalar_type()) {}
 
     template <typename... Parts> void require(bool holds, const Parts&... complaint) const
     {
-        if (!holds) throw std::runtime_error(c10::str(function_, ": ", complaint...));
+        if (!holds) refuse(complaint...);
     }
 
     int64_t width() const { return lead_.size(-1); }
@@ -73,8 +91,8 @@ public:
     at::TensorOptions options() const { return lead_.options().dtype(dtype_); }
     ScalarType dtype() const { return dtype_; }
     kernels::Type type() const { return type_of(dtype_); }
-    Tensor empty(at::IntArrayRef sizes) const { return at::empty(sizes, options()); }
-    Tensor floats(int64_t count) const { return at::empty({count}, lead_.options().dtype(at::kFloat)); }
+    Tensor empty(at::IntArrayRef sizes) const { return empty_on_gpu(sizes, dtype_); }
+    Tensor floats(int64_t count) const { return empty_on_gpu({count}, at::kFloat); }
 
     // Whether DeepSpeed's kernels can walk rows this long: in whole vectors, with 32-bit offsets.
     bool vectorises(int64_t row_length) const
@@ -110,6 +128,12 @@ public:
     Tensor per_column(const Tensor& tensor, const char* name) const { return vector(tensor, name, width()); }
 
 private:
+    // Out of line, as it is most of the code that the compiler would otherwise work through.
+    template <typename... Parts> [[noreturn, gnu::noinline, gnu::cold]] void refuse(const Parts&... complaint) const
+    {
+        throw std::runtime_error(c10::str(function_, ": ", complaint...));
+    }
+
     const char* function_;
     Tensor lead_;
     ScalarType dtype_;

@@ -89,7 +89,7 @@ def test_the_fused_kernels_use_no_scratch_and_load_16_bytes_at_a_time(stack):
     hot = {
         name: code
         for name, code in instructions(library).items()
-        if re.search(r"product_\w+<.*, [48]>?, [14]>|attend_", name)
+        if re.search(r"product_\w+<.*, [48], (1|4|true)|attend_", name)
     }
     assert len(hot) == 18
     for name, code in hot.items():

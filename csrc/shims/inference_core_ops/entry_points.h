@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../activations.h"
+#include "../products.h"
 
 namespace ds_rocm_compat::core_ops {
 
@@ -66,14 +67,27 @@ inline void gated_activation(Tensor& output, Tensor& input, Optional& bias, int 
 }
 
 // output = input @ weights.mT. Upstream runs it on the null stream, drops BLAS errors, and mixes up
-// two dimensions of the batched form; torch's product has none of that.
+// two dimensions of the batched form; ours has none of that.
 inline void multiply(const char* function, Tensor& output, const Tensor& input, const Tensor& weights)
 {
     const Call call(function, input);
     call.require(weights.dim() >= 2 && weights.size(-1) == call.width(), "weights of shape ", weights.sizes(), " do not fit rows of ",
                  call.width());
     Tensor result = call.shaped(output, "output", with_width(input, weights.size(-2)));
-    write_back(output, at::matmul_out(result, input, call.check(weights, "weights").transpose(-1, -2)));
+    call.check(weights, "weights");
+    if (weights.dim() == 2) {
+        ds_rocm_compat::multiply(result, call.input(), weights, true);
+    } else {
+        call.require(input.dim() == 4 && weights.dim() == 4 && input.sizes().slice(0, 2) == weights.sizes().slice(0, 2),
+                     "weights of shape ", weights.sizes(), " do not fit an input of shape ", input.sizes());
+        const auto stacked = [](const Tensor& t, int first) {
+            return view_of(t, {t.size(0) * t.size(1), t.size(first), t.size(5 - first)},
+                           {t.size(2) * t.size(3), t.stride(first), t.stride(5 - first)});
+        };
+        Tensor sums = stacked(result, 2);
+        at::bmm_out(sums, stacked(call.input(), 2), stacked(aligned(weights), 3));
+    }
+    write_back(output, result);
 }
 
 inline void blas_linear(Tensor& output, Tensor& input, Tensor& weights) { multiply("blas_linear", output, input, weights); }

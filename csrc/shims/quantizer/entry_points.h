@@ -1,9 +1,19 @@
 // Included just before the quantizer's pt_binding.cpp defines its module.
 #pragma once
 
+#include <ATen/CPUGeneratorImpl.h>
+
 #include "collectives.h"
 
 namespace ds_rocm_compat::quantizer {
+
+// So that torch.manual_seed repeats it.
+inline uint64_t next_seed()
+{
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const std::lock_guard lock(generator.mutex());
+    return generator.get<at::CPUGeneratorImpl>()->random64();
+}
 
 // Rounds in place to the values that `bits` can hold. Upstream's kernels skip large groups in
 // silence, and the symmetric fp32 one rounds its results to whole numbers.
@@ -13,14 +23,10 @@ template <bool symmetric, bool stochastic> Tensor fake_quantize(ScalarType dtype
     call.require(bits > 0 && bits <= 24, "it serves 1 to 24 bits, not ", bits);
     call.require(groups > 0 && input.numel() > 0 && input.numel() % groups == 0, input.numel(), " elements do not divide into ", groups,
                  " groups");
-    const Tensor values = call.input().view({groups, -1}).to(at::kFloat);
-    const Tensor highest = (symmetric ? values.abs() : values).amax(1, true), lowest = symmetric ? highest.neg() : values.amin(1, true);
-    const Tensor step = highest.sub(lowest).add(1e-5).div(1 << bits), zero = symmetric ? lowest.mul(0) : lowest;
-    const Tensor exact = values.sub(zero).div(step);
-    const int first = symmetric ? -(1 << (bits - 1)) : 0;
-    const int last = first + (1 << bits) - (symmetric || stochastic);  // upstream's asymmetric rounding keeps one code more
-    const Tensor codes = (stochastic ? exact.add(at::rand_like(exact)).floor() : exact.round()).clamp(first, last);
-    return input.copy_(codes.mul(step).add(zero).view(input.sizes()));
+    const Tensor values = call.input();
+    launch(kernels::Rounding{array(values), groups, input.numel() / groups, bits, symmetric, stochastic, stochastic ? next_seed() : 0},
+           stream());
+    return write_back(input, values);
 }
 
 }  // namespace ds_rocm_compat::quantizer

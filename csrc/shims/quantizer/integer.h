@@ -1,8 +1,9 @@
 // Group-wise int8 and int4 quantization. DeepSpeed's kernels serve fp16 in groups of whole vectors, up to a
-// size; beyond that they never launch, or run past the end. Torch's operators serve the rest.
+// size; beyond that they never launch, or run past the end. Ours serve the rest.
 #pragma once
 
-#include "../call.h"
+#include "../../kernels/codes.h"
+#include "../rows.h"
 
 namespace ds_rocm_compat::quantizer {
 
@@ -12,6 +13,7 @@ inline void check_format(const Call& call, int64_t elements, int groups, int bit
 {
     call.require(bits == 4 || bits == 8, "it serves 4 and 8 bits, not ", bits);
     call.require(groups > 0 && elements > 0 && elements % groups == 0, elements, " elements do not divide into ", groups, " groups");
+    call.require(bits == 8 || elements / groups % 2 == 0, "4-bit groups must have an even size, not ", elements / groups);
 }
 
 inline bool fits_kernel(const Call& call, int64_t group_size, int64_t largest)
@@ -19,7 +21,34 @@ inline bool fits_kernel(const Call& call, int64_t group_size, int64_t largest)
     return call.options().dtype() == at::kHalf && call.vectorises(group_size) && group_size <= largest;
 }
 
-// {codes, a row of scale (and offset) for each group}. Of two 4-bit codes, the first is the high half.
+// Codes that a caller gave, with their parameters.
+struct Given {
+    Tensor codes, parameters;
+    kernels::Codes layout;
+
+    Given(const Call& call, const Tensor& input, const Tensor& given, int groups, int bits, Type type)
+    {
+        const int64_t elements = input.numel() * (bits == 4 ? 2 : 1), count = groups * (type == Type::Symmetric ? 1 : 2);
+        check_format(call, elements, groups, bits);
+        call.require(given.numel() == count, groups, " groups need ", count, " parameters, not ", given.numel());
+        call.require(elements / groups <= INT32_MAX, "the groups are too large");
+        codes = aligned(call.check(input, "input", at::kChar)), parameters = aligned(call.check(given, "params", at::kFloat));
+        layout = {pointer<int8_t>(codes), pointer<float>(parameters), bits, type == Type::Symmetric, elements / groups};
+    }
+};
+
+// {codes of this shape, a row of scale (and offset) for each group}. `e` says what to encode.
+inline std::vector<Tensor> encode(const Call& call, kernels::Encoding e, at::IntArrayRef shape, int groups, int bits, Type type)
+{
+    const Tensor codes = empty_on_gpu(shape, at::kChar);
+    const int64_t elements = codes.numel() * (bits == 4 ? 2 : 1);
+    check_format(call, elements, groups, bits);
+    const Tensor parameters = empty_on_gpu({groups, type == Type::Symmetric ? 1 : 2}, at::kFloat);
+    e.groups = groups, e.codes = {pointer<int8_t>(codes), pointer<float>(parameters), bits, type == Type::Symmetric, elements / groups};
+    launch(e, stream());
+    return {codes, parameters};
+}
+
 inline std::vector<Tensor> quantize(Tensor& input, int groups, int bits, Type type)
 {
     const Call call("quantize", input);
@@ -28,32 +57,16 @@ inline std::vector<Tensor> quantize(Tensor& input, int groups, int bits, Type ty
     Tensor values = call.input();
     const int64_t size = input.numel() / groups;
     if (size > 128 && fits_kernel(call, size, 16384)) return ::quantize_kernel(values, groups, bits, type);
-
-    values = values.view({groups, size}).to(at::kFloat);
-    const bool symmetric = type == Type::Symmetric;
-    const Tensor highest = (symmetric ? values.abs() : values).amax(1, true), lowest = symmetric ? highest.neg() : values.amin(1, true);
-    const Tensor offset = highest.add(lowest).div(2), step = highest.sub(lowest).div(1 << bits).masked_fill(highest.eq(lowest), 1);
-    const int limit = 1 << (bits - 1);
-    Tensor codes = values.sub(offset).div(step).round().clamp(-limit, limit - 1).to(at::kChar).view(input.sizes());
-    if (bits == 4) codes = codes.slice(-1, 0, {}, 2).mul(16).bitwise_or(codes.slice(-1, 1, {}, 2).bitwise_and(15));
-    return {codes, symmetric ? step : at::cat({step, offset}, 1)};
+    return encode(call, {.values = array(values)}, with_width(input, call.width() * bits / 8), groups, bits, type);
 }
 
 inline Tensor dequantize(ScalarType dtype, Tensor& input, Tensor& parameters, int groups, int bits, Type type)
 {
     const Call call("dequantize", input, dtype);
-    const int64_t elements = input.numel() * (bits == 4 ? 2 : 1), columns = type == Type::Symmetric ? 1 : 2;
-    check_format(call, elements, groups, bits);
-    call.require(parameters.numel() == groups * columns, groups, " groups need ", groups * columns, " parameters, not ",
-                 parameters.numel());
-    Tensor codes = aligned(call.check(input, "input", at::kChar));
-    Tensor rows = aligned(call.check(parameters, "params", at::kFloat)).view({groups, columns});
-    if (elements < INT32_MAX / 2 && fits_kernel(call, elements / groups, INT32_MAX))
-        return ::dequantize<__half>(codes, rows, groups, bits, type);
-
-    if (bits == 4) codes = at::cat({codes.unsqueeze(-1), codes.mul(16).unsqueeze(-1)}, -1).div(16, "floor").flatten(-2);
-    const Tensor values = codes.view({groups, -1}).mul(rows.narrow(1, 0, 1));
-    return (columns == 2 ? values.add(rows.narrow(1, 1, 1)) : values).to(dtype).view(codes.sizes());
+    const Given given(call, input, parameters, groups, bits, type);
+    const Tensor values = call.empty(with_width(input, call.width() * 8 / bits));
+    kernels::decode(given.layout, groups, array(values), stream());
+    return values;
 }
 
 // Unsigned codes: code / scale + minimum.

@@ -2,29 +2,24 @@
 // process on any dtype but fp16, any layout but channels-last, and channels that are no multiple of 8.
 #pragma once
 
-#include "../call.h"
+#include "../rows.h"
 
 namespace ds_rocm_compat::spatial {
 
+inline Tensor channels_last(const Tensor& t)
+{
+    if (t.dim() != 4) return t;
+    return view_of(t, {t.size(0), t.size(2), t.size(3), t.size(1)}, {t.stride(0), t.stride(2), t.stride(3), t.stride(1)});
+}
+
 inline Tensor add(const Tensor& input, const Tensor& bias, const Tensor& other, const Tensor& other_bias)
 {
-    const auto channels_last = [&](const Tensor& tensor) { return tensor.dim() == 4 ? tensor.permute({0, 2, 3, 1}) : tensor; };
     const Call call("nhwc_bias_add", channels_last(input));
-    const Tensor values = call.input(), added = call.per_column(bias, "bias");
+    const Tensor values = call.input(), added = call.per_column(bias, "bias"), sum = call.empty(values.sizes());
     const Tensor more = other.defined() ? call.like_input(channels_last(other), "other") : other;
     const Tensor more_added = other_bias.defined() ? call.per_column(other_bias, "other_bias") : other_bias;
-    Tensor sum;
-    if (input.scalar_type() == at::kHalf && call.vectorises(call.width())) {
-        sum = at::empty_like(values);
-        launch_opt_bias_add(pointer<__half>(sum), pointer<__half>(values), pointer<__half>(added), pointer<__half>(more),
-                            pointer<__half>(more_added), 1, call.rows(), call.width(), stream());
-    } else {
-        sum = values.to(at::kFloat);
-        for (const Tensor& term : {added, more, more_added})
-            if (term.defined()) sum = sum.add(term.numel() == call.width() ? term.flatten() : term);
-        sum = sum.to(input.scalar_type());
-    }
-    return input.dim() == 4 ? sum.permute({0, 3, 1, 2}) : sum;
+    launch(kernels::Mix{rows_of(sum), data(sum), {{data(values)}, {data(more)}}, {data(added), data(more_added)}}, stream());
+    return input.dim() == 4 ? view_of(sum, input.sizes(), {sum.stride(0), 1, sum.stride(1), sum.stride(2)}) : sum;
 }
 
 inline Tensor add_bias(Tensor& input, Tensor& bias) { return add(input, bias, {}, {}); }

@@ -3,6 +3,7 @@
 
 #include "../../kernels/kernels.h"
 #include "../attention.h"
+#include "../copies.h"
 #include "kv_cache.h"
 
 namespace ds_rocm_compat::inference {
@@ -60,57 +61,98 @@ inline Tensor softmax(ScalarType dtype, Tensor& scores, Tensor& mask, Tensor& al
     return result;
 }
 
-// One call of softmax_context, once the cache has room for its tokens.
-struct Context {
-    const Call& call;
-    Tensor qkv, positions;
-    const LayerCache& cache;
-    kernels::Heads heads;
-    kernels::Turn turn;
-    Sight sight;
+// The heads of [batch, tokens, queries, keys and values].
+class Context {
+public:
+    Context(const Call& call, int heads, int kv_heads, float scale, int rotary_size, bool rotate_half, bool rotate_every_two, float theta)
+        : call_(call),
+          qkv_(call.input()),
+          heads_{heads, kv_heads > 0 ? kv_heads : heads, 0, scale},
+          turn_{rotate_half || rotate_every_two ? std::max(rotary_size, 0) : 0, rotate_half, theta}
+    {
+        call.require(
+            qkv_.dim() == 3 && qkv_.numel() && heads > 0 && heads % heads_.keys == 0 && call.width() % (heads + 2 * heads_.keys) == 0,
+            "shape ", qkv_.sizes(), " does not split into ", heads, " query heads and ", heads_.keys, " key and value heads");
+        batch_ = qkv_.size(0), tokens_ = qkv_.size(1), heads_.size = call.width() / (heads + 2 * heads_.keys);
+        call.require(turn_.size % 2 == 0 && turn_.size <= heads_.size, "rotary_dim must be even and at most the head size, ", heads_.size);
+        call.require(!turn_.size || rotate_half != rotate_every_two, "rotate_half and rotate_every_two exclude each other");
+    }
+
+    // Appends to the cache, and gives the result, the keys and the values.
+    std::vector<Tensor> run(LayerCache& cache, Visibility visibility, Tensor positions = {}) const
+    {
+        if (!turn_.size) positions.reset();
+        if (positions.defined())
+            positions = call_.check(positions.to(at::kLong), "position_ids", at::kLong).expand({batch_, tokens_}).contiguous();
+        cache.reserve(call_, batch_, heads_.keys, heads_.size, tokens_);
+        visibility.first_query = cache.length, cache.length += tokens_;
+        const Sight sight = sight_of(call_, visibility, {batch_, heads_.queries, tokens_, cache.length});
+        const bool fits_kernel = tokens_ == 1 && heads_.size % kernels::kHeadAlignment == 0 && heads_.size <= kernels::kLargestHead;
+        const Tensor keys = cache.keys(), values = cache.values();
+        if (fits_kernel) return {of_one_token(cache, sight, pointer<int64_t>(positions)), keys, values};
+        const Tensor given[] = {part(0), part(1), part(2)}, query = turn_.size ? call_.empty(given[0].sizes()) : given[0];
+        const int past = visibility.first_query;
+        kernels::place({call_.type(),
+                        {turn_.size ? head_array(given[0]) : kernels::HeadArray{}, head_array(given[1]), head_array(given[2])},
+                        {head_array(query), cache.part(0, past), cache.part(1, past)},
+                        heads_.queries,
+                        heads_.keys,
+                        heads_.size,
+                        batch_,
+                        tokens_,
+                        turn_,
+                        past,
+                        pointer<int64_t>(positions)},
+                       stream());
+        return {joined(attend(query, keys, values, heads_.scale, sight)), keys, values};
+    }
+
+    // For an encoder, which keeps nothing.
+    Tensor run_once(const Visibility& visibility) const
+    {
+        call_.require(!turn_.size, "an encoder has no rotary embedding");
+        return joined(
+            attend(part(0), part(1), part(2), heads_.scale, sight_of(call_, visibility, {batch_, heads_.queries, tokens_, tokens_})));
+    }
+
+private:
+    Tensor part(int index) const
+    {
+        const int64_t first = index ? heads_.queries + (index - 1) * heads_.keys : 0, width = call_.width();
+        return view_of(qkv_, {batch_, index ? heads_.keys : heads_.queries, tokens_, heads_.size}, {tokens_ * width, heads_.size, width, 1},
+                       first * heads_.size);
+    }
+
+    Tensor joined(const Tensor& by_head) const
+    {
+        const int64_t width = heads_.queries * heads_.size;
+        Tensor by_token = view_of(by_head, {batch_, tokens_, heads_.queries, heads_.size},
+                                  {by_head.stride(0), by_head.stride(2), by_head.stride(1), by_head.stride(3)});
+        if (!by_token.is_contiguous())
+            by_token = padded_copy(call_, by_token, by_token.sizes(), by_token.strides(), heads_.queries, heads_.size);
+        return view_of(by_token, {batch_, tokens_, width}, {tokens_ * width, width, 1});
+    }
 
     // In one launch, as on the fused route.
-    Tensor of_one_token() const
+    Tensor of_one_token(const LayerCache& cache, const Sight& sight, const int64_t* positions) const
     {
-        const int batch = qkv.size(0), last = cache.length - 1;
-        const Tensor output = call.empty({batch, 1, heads.queries * heads.size});
-        const kernels::Cache slots{cache.part(0).data,
-                                   cache.part(1).data,
-                                   call.type(),
-                                   int(cache.store.size(3)),
-                                   int(std::max<int64_t>(sight.first_key, 0)),
-                                   last};
-        kernels::LayerAttention attention{
-            heads,     turn,        pointer<int64_t>(positions), slots, Sight::addend(sight.mask), Sight::addend(sight.alibi), batch,
-            data(qkv), data(output)};
-        const Tensor workspace = needs_workspace(attention) ? call.floats(workspace_floats(heads, batch)) : Tensor();
+        const Tensor output = call_.empty({batch_, 1, heads_.queries * heads_.size});
+        const kernels::Cache slots{
+            cache.part(0).data,   cache.part(1).data, call_.type(), int(cache.store.size(3)), int(std::max<int64_t>(sight.first_key, 0)),
+            int(cache.length - 1)};
+        kernels::LayerAttention attention{heads_, turn_,      positions,   slots, Sight::addend(sight.mask), Sight::addend(sight.alibi),
+                                          batch_, data(qkv_), data(output)};
+        const Tensor workspace = needs_workspace(attention) ? call_.floats(workspace_floats(heads_, batch_)) : Tensor();
         attention.workspace = pointer<float>(workspace);
         kernels::attend(attention, stream());
         return output;
     }
 
-    Tensor of_many_tokens() const
-    {
-        const int batch = qkv.size(0), tokens = qkv.size(1), past = cache.length - tokens;
-        const Tensor query = call.empty({batch, heads.queries, tokens, heads.size});
-        const auto given = [&](int head) {
-            return kernels::HeadArray{pointer<char>(qkv) + head * heads.size * qkv.element_size(), tokens * call.width(), heads.size,
-                                      call.width()};
-        };
-        kernels::place({call.type(),
-                        {given(0), given(heads.queries), given(heads.queries + heads.keys)},
-                        {head_array(query), cache.part(0, past), cache.part(1, past)},
-                        heads.queries,
-                        heads.keys,
-                        heads.size,
-                        batch,
-                        tokens,
-                        turn,
-                        past,
-                        pointer<int64_t>(positions)},
-                       stream());
-        return attend(query, cache.keys(), cache.values(), heads.scale, sight).transpose(1, 2).reshape({batch, tokens, -1}).contiguous();
-    }
+    const Call& call_;
+    Tensor qkv_;
+    kernels::Heads heads_;
+    kernels::Turn turn_;
+    int batch_, tokens_;
 };
 
 // DeepSpeed 0.15.2 added three arguments that only other accelerators read.
@@ -122,33 +164,26 @@ std::vector<Tensor> softmax_context(ScalarType dtype, Tensor& qkv, Tensor& mask,
 {
     static_assert(sizeof...(Unused) == 0 || sizeof...(Unused) == 3, "softmax_context has arguments that ds-rocm-compat does not know");
     const Call call("softmax_context", qkv, dtype);
-    if (kv_heads <= 0) kv_heads = heads;
-    call.require(qkv.dim() == 3 && qkv.numel() && heads > 0 && heads % kv_heads == 0 && call.width() % (heads + 2 * kv_heads) == 0,
-                 "shape ", qkv.sizes(), " does not split into ", heads, " query heads and ", kv_heads, " key and value heads");
-    const int batch = qkv.size(0), tokens = qkv.size(1), head_size = call.width() / (heads + 2 * kv_heads);
-    if (rotary_size < 0 || !(rotate_half || rotate_every_two)) rotary_size = 0;
-    call.require(rotary_size % 2 == 0 && rotary_size <= head_size, "rotary_dim must be even and at most the head size, ", head_size);
-    call.require(!rotary_size || rotate_half != rotate_every_two, "rotate_half and rotate_every_two exclude each other");
+    const Context context(call, heads, kv_heads, norm_factor * norm_factor, rotary_size, rotate_half, rotate_every_two, rope_theta);
+    LayerCache cache = qkv.size(1) > 1 ? LayerCache{} : layer_caches[layer];  // a call that fails changes nothing
+    std::vector<Tensor> results = context.run(cache, {mask, alibi, triangular, 0, local, window});
+    layer_caches[layer] = cache;
+    return results;
+}
 
-    LayerCache cache = loan ? loan->cache : tokens > 1 ? LayerCache{} : layer_caches[layer];  // a call that fails changes nothing
-    Tensor positions;
-    if (loan && loan->positions && rotary_size)
-        positions = call.check(loan->positions->to(at::kLong), "position_ids", at::kLong).expand({batch, tokens}).contiguous();
-    cache.reserve(call, batch, kv_heads, head_size, tokens);
-    const int past = cache.length;
-    cache.length += tokens;
-    const Context context{
-        call,
-        call.input(),
-        positions,
-        cache,
-        {heads, kv_heads, head_size, norm_factor * norm_factor},
-        {rotary_size, rotate_half, rope_theta},
-        sight_of(call, {mask, alibi, loan ? loan->causal : triangular, past, local, window}, {batch, heads, tokens, cache.length})};
-    const bool fits_kernel = tokens == 1 && head_size % kernels::kHeadAlignment == 0 && head_size <= kernels::kLargestHead;
-    const Tensor output = fits_kernel ? context.of_one_token() : context.of_many_tokens();
-    if (!loan) layer_caches[layer] = cache;
-    return {output, cache.keys(), cache.values()};
+// The same for models/layer.py, on the caller's keys and values. An encoder gets only the result.
+inline std::vector<Tensor> attend_in_layer(Tensor& qkv, const std::optional<Tensor>& mask, const std::optional<Tensor>& keys,
+                                           const std::optional<Tensor>& values, bool may_append, const std::optional<Tensor>& positions,
+                                           bool is_decoder, bool causal, int window, int heads, float scale, int rotary_size,
+                                           bool rotate_half, bool rotate_every_two, float rope_theta)
+{
+    const Call call("attention", qkv);
+    const Context context(call, heads, heads, scale, rotary_size, rotate_half, rotate_every_two, rope_theta);
+    const Tensor none, added = mask.value_or(none);
+    const Visibility visibility{added, none, causal, 0, window > 0, window};
+    if (!is_decoder) return {context.run_once(visibility)};
+    LayerCache cache = keys && values ? borrowed(*keys, *values, may_append) : LayerCache{};
+    return context.run(cache, visibility, positions.value_or(none));
 }
 
 // Gives softmax_context the argument list that this release's own has.

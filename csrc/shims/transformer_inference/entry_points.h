@@ -15,8 +15,7 @@ inline void begin_module(pybind11::module_& module)
         throw std::runtime_error(
             "This transformer_inference was built by ds-rocm-compat, and gives wrong results without it. "
             "Install ds-rocm-compat here and unset DS_ROCM_COMPAT, or install DeepSpeed again without prebuilt ops.");
-    module.def("__lend_kv_cache__", &lend_kv_cache);
-    module.def("__end_loan__", &end_loan);
+    module.def("__attend__", &attend_in_layer);
 }
 
 }  // namespace ds_rocm_compat::inference

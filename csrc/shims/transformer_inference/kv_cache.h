@@ -28,8 +28,7 @@ struct LayerCache {
 
     Tensor view(int index) const
     {
-        return store.as_strided({store.size(1), store.size(2), length, store.size(4)}, store.strides().slice(1),
-                                store.storage_offset() + index * store.stride(0));
+        return view_of(store, {store.size(1), store.size(2), length, store.size(4)}, store.strides().slice(1), index * store.stride(0));
     }
 
     Tensor keys() const { return view(0); }
@@ -46,7 +45,7 @@ struct LayerCache {
             if (length + more <= store.size(3)) return;
         }
         const int64_t needed = length + more;
-        const Tensor larger = at::empty({2, batch, heads, needed + std::max<int64_t>(needed / 4, 128), head_size}, call.options());
+        const Tensor larger = call.empty({2, batch, heads, needed + std::max<int64_t>(needed / 4, 128), head_size});
         if (length) larger.narrow(3, 0, length).copy_(store.narrow(3, 0, length));
         store = larger;
     }
@@ -68,34 +67,21 @@ inline void allocate_workspace(ScalarType, unsigned, unsigned, unsigned, unsigne
 {
 }
 
-// What an injected layer hands this thread's next softmax_context, whose arguments have no place for it.
-// So a model's keys and values are its caller's, and `layer_caches` serves only those who call the op themselves.
-struct Loan {
-    LayerCache cache;
-    std::optional<Tensor> positions;
-    bool causal;
-};
-inline thread_local std::optional<Loan> loan;
-
-// `may_append`: these are views that softmax_context returned, and nobody else will write after their end.
-inline void lend_kv_cache(const std::optional<Tensor>& keys, const std::optional<Tensor>& values, bool may_append,
-                          const std::optional<Tensor>& positions, bool causal)
+// A model's keys and values are its caller's. `layer_caches` serves only those who call the op themselves.
+// `may_append`: these are views that we returned, and nobody else will write after their end.
+inline LayerCache borrowed(const Tensor& keys, const Tensor& values, bool may_append)
 {
+    const Call call("past_key_values", keys);
+    call.require(keys.dim() == 4 && keys.sizes() == values.sizes(), "keys and values must be [batch, heads, tokens, head size]");
+    const int64_t batch = keys.size(0), heads = keys.size(1), size = keys.size(3), plane = keys.stride(1);
     LayerCache cache;
-    if (keys && values) {
-        const Call call("past_key_values", *keys);
-        call.require(keys->dim() == 4 && keys->sizes() == values->sizes(), "keys and values must be [batch, heads, tokens, head size]");
-        const int64_t batch = keys->size(0), heads = keys->size(1), size = keys->size(3), plane = keys->stride(1);
-        if (may_append)
-            cache.store = keys->as_strided({2, batch, heads, plane / size, size}, {batch * heads * plane, heads * plane, plane, size, 1});
-        else cache.reserve(call, batch, heads, size, keys->size(2));
-        cache.length = keys->size(2);
-        if (!may_append) cache.keys().copy_(*keys), cache.values().copy_(*values);
-    }
-    loan = Loan{cache, positions, causal};
+    if (may_append)
+        cache.store = keys.as_strided({2, batch, heads, plane / size, size}, {batch * heads * plane, heads * plane, plane, size, 1});
+    else cache.reserve(call, batch, heads, size, keys.size(2));
+    cache.length = keys.size(2);
+    if (!may_append) cache.keys().copy_(keys), cache.values().copy_(values);
+    return cache;
 }
-
-inline void end_loan() { loan.reset(); }
 
 inline std::vector<Tensor> repeat_kv_cache(ScalarType dtype, unsigned batch, unsigned repeats)
 {

@@ -1,7 +1,9 @@
 // transformer_inference's matrix products. Upstream carves their results out of one workspace whose
-// size nothing checks; here each is a tensor of its own, and torch calls the BLAS library.
+// size nothing checks; here each is a tensor of its own.
 #pragma once
 
+#include "../../kernels/codes.h"
+#include "../products.h"
 #include "rowwise.h"
 
 namespace ds_rocm_compat::inference {
@@ -13,10 +15,10 @@ inline Tensor dequantize(ScalarType dtype, Tensor& weight, Tensor& scales, int g
     call.require(weight.dim() == 2, "the weight must have 2 dimensions");
     call.require(groups > 0 && weight.size(0) % groups == 0, "the ", weight.size(0), " rows must divide into ", groups, " groups");
     call.require(scales.numel() >= groups, "there must be ", groups, " scales, not ", scales.numel());
-    const Tensor factors = call.check(scales, "q_scale", at::kFloat).flatten().narrow(0, 0, groups).unsqueeze(1);
-    const Tensor output = at::empty(weight.sizes(), call.options());
-    Tensor grouped = output.view({groups, -1});
-    at::mul_out(grouped, call.check(weight, "weight", at::kChar).reshape({groups, -1}), factors);
+    call.require(weight.numel() / groups <= INT32_MAX, "the groups are too large");
+    const Tensor codes = aligned(call.check(weight, "weight", at::kChar)), steps = aligned(call.check(scales, "q_scale", at::kFloat)),
+                 output = call.empty(weight.sizes());
+    kernels::decode({pointer<int8_t>(codes), pointer<float>(steps), 8, true, weight.numel() / groups}, groups, array(output), stream());
     return output;
 }
 
@@ -25,18 +27,17 @@ struct Weight {
     bool is_int8, transposed;
 };
 
-inline Tensor project(const Call& call, const Tensor& input, const Weight& weight)
+inline Tensor project(const Call& call, const Tensor& input, const Weight& weight, const Tensor& bias = {},
+                      Activation activation = Activation::None)
 {
     call.require(weight.values.dim() == 2, "a weight must have 2 dimensions, not ", weight.values.dim());
-    Tensor matrix = weight.is_int8 ? dequantize(input.scalar_type(), weight.values, weight.scales, weight.scales.size(0))
-                                   : call.check(weight.values, "weight");
-    if (weight.is_int8 || weight.transposed) matrix = matrix.t();
-    call.require(matrix.size(0) == input.size(-1), "a weight of shape ", weight.values.sizes(), " does not fit rows of ", input.size(-1));
-    auto sizes = input.sizes().vec();
-    sizes.back() = matrix.size(1);
-    const Tensor output = at::empty(sizes, call.options());
-    Tensor output_rows = output.view({call.rows(), matrix.size(1)});
-    at::mm_out(output_rows, input.view({call.rows(), input.size(-1)}), matrix);
+    const Tensor matrix = weight.is_int8 ? dequantize(call.dtype(), weight.values, weight.scales, weight.scales.size(0))
+                                         : call.check(weight.values, "weight");
+    const bool transposed = weight.is_int8 || weight.transposed;
+    call.require(matrix.size(transposed) == input.size(-1), "a weight of shape ", matrix.sizes(), " does not fit rows of ", input.size(-1));
+    const Tensor output = call.empty(with_width(input, matrix.size(!transposed)));
+    multiply(output, call.check(input, "input"), matrix, transposed, bias.defined() ? call.vector(bias, "bias", output.size(-1)) : bias,
+             activation);
     return output;
 }
 
@@ -52,8 +53,7 @@ inline std::vector<Tensor> qkv_gemm(ScalarType dtype, Tensor& input, Tensor& wei
 {
     const Call call("qkv_gemm", input, dtype);
     const Tensor normed = inference::layer_norm(input, gamma, beta, epsilon);
-    Tensor output = project(call, call.check(normed, "input"), {weight, scales, is_int8, transposed});
-    return {add_bias ? bias_add(dtype, output, bias) : output, normed};
+    return {project(call, normed, {weight, scales, is_int8, transposed}, add_bias ? bias : Tensor()), normed};
 }
 
 inline std::vector<Tensor> rms_qkv_gemm(ScalarType dtype, Tensor& input, Tensor& weight, Tensor& scales, Tensor& gamma, float epsilon,
@@ -61,15 +61,13 @@ inline std::vector<Tensor> rms_qkv_gemm(ScalarType dtype, Tensor& input, Tensor&
 {
     const Call call("rms_qkv_gemm", input, dtype);
     const Tensor normed = inference::rms_norm(input, gamma, epsilon);
-    return {project(call, call.check(normed, "input"), {weight, scales, is_int8, transposed}), normed};
+    return {project(call, normed, {weight, scales, is_int8, transposed}), normed};
 }
 
 inline Tensor feed_forward(const Call& call, const Tensor& input, const Weight& up, const Tensor& bias, int activation, const Weight& down)
 {
-    const Tensor inner = project(call, call.check(input, "input"), up);
-    if (is_gated(activation)) return project(call, gated_activation(inner, bias, activation), down);
-    activate_in_place(inner, bias.defined() ? call.vector(bias, "bias", inner.size(-1)) : bias, activation_of(call, activation));
-    return project(call, inner, down);
+    if (is_gated(activation)) return project(call, gated_activation(project(call, input, up), bias, activation), down);
+    return project(call, project(call, input, up, bias, activation_of(call, activation)), down);
 }
 
 inline std::vector<Tensor> mlp_gemm(ScalarType dtype, Tensor& input, Tensor& residual, Tensor& input_bias, Tensor& up, Tensor& down,
@@ -109,8 +107,11 @@ inline Tensor einsum_sec_sm_ecm(ScalarType dtype, Tensor& sec, Tensor& sm)
     const Call call("einsum_sec_sm_ecm", sec, dtype);
     call.require(sec.dim() == 3 && sm.dim() == 2 && sm.size(0) == sec.size(0), "shapes ", sec.sizes(), " and ", sm.sizes(),
                  " are not [s, e, c] and [s, m]");
-    Tensor output = at::empty({sec.size(1) * sec.size(2), sm.size(1)}, call.options());
-    return at::mm_out(output, call.input().flatten(1).t(), call.check(sm, "W")).view({sec.size(1), sec.size(2), sm.size(1)});
+    const int64_t places = sec.size(1) * sec.size(2), width = sm.size(1);
+    const Tensor output = call.empty({sec.size(1), sec.size(2), width});
+    Tensor sums = view_of(output, {places, width}, {width, 1});
+    at::mm_out(sums, view_of(call.input(), {places, sec.size(0)}, {1, places}), call.check(sm, "W"));
+    return output;
 }
 
 }  // namespace ds_rocm_compat::inference

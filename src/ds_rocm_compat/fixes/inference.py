@@ -23,7 +23,7 @@ FIXES = (
         [
             Shim(INFERENCE, "inference/csrc/pt_binding.cpp"),
             Patch("inference-entry-points"),
-            Replace(INFERENCE_KERNELS, kernels("attention_layer mix norm rotary softmax")),
+            Replace(INFERENCE_KERNELS, kernels("product_layer attention_layer softmax norm mix rotary copy decode")),
         ],
         case="bias_residual",
     ),
@@ -32,7 +32,7 @@ FIXES = (
         "Checks every argument, and serves the shapes that upstream's kernels get wrong",
         "wrong results for narrow or very wide norms, odd widths and batched products that are not square",
         (CORE,),
-        [Shim(CORE, "core_ops/core_ops.cpp"), Replace(CORE_SOURCES, kernels("mix norm"))],
+        [Shim(CORE, "core_ops/core_ops.cpp"), Replace(CORE_SOURCES, kernels("product_layer norm mix"))],
         case="blas_4d_matmul",
     ),
     Fix(
@@ -69,7 +69,7 @@ FIXES = (
         "Checks every argument, and serves every dtype and group size",
         "uninitialised codes for large groups or bf16 input; fp32 fake quantization rounds to whole numbers",
         ("quantizer",),
-        [Shim("quantizer", "quantization/pt_binding.cpp"), Replace(("fake_quantizer.cu",))],
+        [Shim("quantizer", "quantization/pt_binding.cpp"), Replace(("fake_quantizer.cu",), kernels("decode encode"))],
         case="size=16392",
     ),
     Fix(
@@ -84,6 +84,6 @@ FIXES = (
         "Checks every argument, and serves every dtype, layout and channel count",
         "the process aborts",
         ("spatial_inference",),
-        [Shim("spatial_inference", "spatial/csrc/pt_binding.cpp")],
+        [Shim("spatial_inference", "spatial/csrc/pt_binding.cpp"), Replace(("opt_bias_add.cu",), kernels("mix"))],
     ),
 )

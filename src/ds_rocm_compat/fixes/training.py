@@ -35,7 +35,10 @@ FIXES = (
         "Checks every argument, sorts any number of tokens, and gathers each layer's own mask",
         "a crash beyond 2048 tokens; the first layer's mask in every layer",
         ("random_ltd",),
-        [Shim("random_ltd", "random_ltd/pt_binding.cpp"), Replace(("token_sort.cu", "slice_attn_masks.cu"))],
+        [
+            Shim("random_ltd", "random_ltd/pt_binding.cpp"),
+            Replace(("token_sort.cu", "slice_attn_masks.cu"), kernels("copy sort")),
+        ],
         case="mask_gather_bert",
     ),
     Fix(

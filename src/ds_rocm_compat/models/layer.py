@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..messages import CompatError
-from . import past_tokens
+from . import layer_steps, past_tokens
 
 PAST_NAMES = ("layer_past", "past_key_value", "past_key_values", "cache")
 MASK_NAMES = ("attention_mask", "attn_mask")
@@ -92,28 +92,22 @@ def _blank(layer_class: Any, block_class: Any) -> Any:
 def _run(layer: Any, forward: Any, hidden: Tensor, given: dict[str, Any]) -> tuple[Tensor, Any]:
     past = next((given[name] for name in PAST_NAMES if name in given), None)
     mask = next((given[name] for name in MASK_NAMES if name in given), None)
-    hidden = hidden.clone()  # the layer sums into its input, which the caller may keep as a hidden state
-    if layer.config.bigscience_bloom:  # its attention is in Python, on the caller's cache
-        return tuple(
-            forward(layer, hidden, attention_mask=mask, layer_past=past, alibi=given["alibi"], use_cache=True)[:2]
-        )
-    if mask is not None and mask.dim() == 2:
+    config, manners = layer.config, layer.manners
+    # The layer sums into its input, which the caller may keep as a hidden state.
+    x = hidden.detach().to(config.dtype, copy=config.pre_layer_norm)
+    if config.bigscience_bloom:  # its attention is in Python, on the caller's cache
+        x, present = forward(layer, x, attention_mask=mask, layer_past=past, alibi=given["alibi"], use_cache=True)[:2]
+        return x.to(hidden.dtype), present
+    if mask is not None and (mask.dim() == 2 or not mask.is_floating_point()):
         mask = mask.bool()
-    if past is not None and not layer.manners.is_decoder:
+    if past is not None and not manners.is_decoder:
         raise refuse("a cache in an encoder")
     keys, values = past_tokens.read(past, layer.index_in_model)
     may_append = keys is not None and _newest_values.pop(keys, None) is values
-    mask_says_all = mask is not None and mask.dim() == 4 and mask.shape[2] > 1 and not layer.manners.always_causal
-    kernels = layer.attention.score_context_func.inference_module
-    kernels.__lend_kv_cache__(
-        keys, values, may_append, given.get("position_ids"), layer.manners.is_decoder and not mask_says_all
-    )
-    try:
-        hidden, (keys, values) = forward(layer, hidden, attention_mask=mask, use_cache=True)[:2]
-    finally:
-        kernels.__end_loan__()
-    if not layer.manners.is_decoder:
-        return hidden, None
-    present = past_tokens.write(past, layer.index_in_model, keys, values)
-    _newest_values[keys] = values
-    return hidden, present
+    mask_says_all = mask is not None and mask.dim() == 4 and mask.shape[2] > 1 and not manners.always_causal
+    text = mask, keys, values, may_append, given.get("position_ids"), manners.is_decoder
+    x, *cached = layer_steps.run(layer, x, (*text, manners.is_decoder and not mask_says_all))
+    if not cached:
+        return x.to(hidden.dtype), None
+    _newest_values[cached[0]] = cached[1]
+    return x.to(hidden.dtype), past_tokens.write(past, layer.index_in_model, *cached)

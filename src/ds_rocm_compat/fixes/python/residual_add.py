@@ -17,7 +17,7 @@ def apply(module: ModuleType) -> str | None:
 
     @functools.wraps(original)
     def forward(op: Any, hidden_state: Any, residual: Any, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(op.inference_module, "__lend_kv_cache__") and op.config.norm_type.name == "RMSNorm":
+        if hasattr(op.inference_module, "__attend__") and op.config.norm_type.name == "RMSNorm":
             return op.inference_module._vector_add(residual, hidden_state, 1.0 / op.config.mp_size)
         return original(op, hidden_state, residual, *args, **kwargs)
 

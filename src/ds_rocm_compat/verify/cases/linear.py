@@ -15,7 +15,9 @@ from .rowwise import GATED_GELU, GATED_SILU, GELU, RELU, activated
 
 LAYOUTS = ("plain", "transposed", "int8")
 PRODUCTS = Shapes(
-    quick=[(3, 576, layout) for layout in LAYOUTS] + [(5, 72, "plain")],
+    quick=[(3, 576, layout) for layout in LAYOUTS]
+    + [(5, 72, "plain"), (1, 136, "plain"), (1, 136, "transposed")]
+    + [(400, 256, layout) for layout in LAYOUTS[:2]],
     sweep=[
         (rows, width, layout)
         for rows, width in ((1, 64), (7, 100), (2, 136), (33, 256), (2, 1024))
@@ -172,7 +174,10 @@ def pad_transform(t: Trial, tokens: int, head_size: int) -> None:
             t.expect(actual, _padded(by_head, length) if pad else by_head, slack=0)
 
 
-MATRICES = Shapes([(3, 64, 64), (5, 33, 70)], draw=lambda random: tuple(random.randint(2, 200) for _ in range(3)))
+MATRICES = Shapes(
+    [(3, 64, 64), (5, 33, 70), (1, 1032, 9), (400, 256, 256)],
+    draw=lambda random: tuple(random.randint(2, 200) for _ in range(3)),
+)
 
 
 @check(CORE, "blas_linear", MATRICES)

@@ -103,12 +103,26 @@ def quantized_reduction(t: Trial, groups: int, size: int) -> None:
         )
 
 
+@check(OP, "swizzle_quant", Shapes([(100,), (256,)]))
+def swizzle_in_stages(t: Trial, size: int) -> None:
+    values = _values(t, 48, size)
+    expected = values.view(3, 4, 2, -1).permute(2, 1, 0, 3).reshape(values.shape)
+    _expect_quantized(t, t.call(values, 48, 8, _kind(t, True), 2, 3, 4), expected, 8, True)
+
+
+@check(OP, "quantized_reduction", Shapes([(2,), (8,)]), HALF)
+def reduction_into_other_groups(t: Trial, groups: int) -> None:
+    codes, parameters = _random_codes(t, 12, 48, 4, False)
+    total = _decoded(codes, parameters, 4).view(3, groups, -1).sum(0)
+    _expect_quantized(t, t.call(codes, parameters, 12, groups, 4, _kind(t, False), 3), total, 4, False)
+
+
 def _expect_feedback(t: Trial, result: list[torch.Tensor], values: torch.Tensor, error: torch.Tensor) -> None:
     _expect_quantized(t, result, values + error, 4, True)
     t.expect(t.gpu(error), error.lerp(values + error - _decoded(result[0], result[1], 4), 0.25), slack=4)
 
 
-@check(OP, "loco_swizzle_quant", Shapes([(4, 256), (8, 100)]), HALF, in_every_release=False)
+@check(OP, "loco_swizzle_quant", Shapes([(4, 256), (8, 100)], [(4, 40000)]), HALF, in_every_release=False)
 def loco_swizzle_quant(t: Trial, groups: int, size: int) -> None:
     values, error = _values(t, groups, size), t.random(groups, size, scale=0.2)
     _expect_feedback(t, t.call(values, error, 0.75, groups, 4, _kind(t, True), 1, 2, 2), _swizzled(values), error)

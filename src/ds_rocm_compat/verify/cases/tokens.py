@@ -14,7 +14,7 @@ def _chosen(t: Trial, *shape: int, of: int) -> torch.Tensor:
     return torch.rand(*shape[:-1], of, generator=t.generator).argsort(-1)[..., : shape[-1]].int().contiguous()
 
 
-@check("random_ltd", "token_sort_", Shapes([(20, 64), (600, 2048), (2100, 4096)]), UNTYPED)
+@check("random_ltd", "token_sort_", Shapes([(20, 64), (600, 2048), (2100, 4096), (1, 8), (4100, 5000)]), UNTYPED)
 def token_sort(t: Trial, kept: int, tokens: int) -> None:
     indices = _chosen(t, 2, 2, kept, of=tokens)
     t.expect(t.call(indices, tokens), indices.sort().values)
@@ -88,3 +88,15 @@ def index_out_of_range(t: Trial, index: int) -> None:
     for function, arguments in {**calls, "mask_gather_bert": (t.random(1, 1, 9, 9), indices[None])}.items():
         with t.raises("from 0 to 8"):
             t.call(*arguments, function=function)
+
+
+@check("random_ltd", "token_gather", dtypes=("fp16",))
+def index_that_changes_after_a_call(t: Trial) -> None:
+    x, by_layer = t.random(1, 9, 8), t.gpu(_chosen(t, 2, 1, 4, of=9))
+    t.call(x, by_layer[0], True)
+    with t.raises("from 0 to 2"):
+        t.call(t.random(1, 3, 8), by_layer[0], True)
+    by_layer[1, 0, 0] = 9
+    t.expect(t.call(x, by_layer[0], True), x[:, by_layer[0, 0].cpu().long()], slack=0)
+    with t.raises("from 0 to 8"):
+        t.call(x, by_layer[1], True)

@@ -1,0 +1,26 @@
+// Reads runs of V codes.
+#pragma once
+
+#include "codes.h"
+#include "numbers.h"
+
+namespace ds_rocm_compat::kernels {
+
+// Adds their values, from the code `first` on, which all lie in `group`.
+template <int V> DS_INLINE void add_decoded(const Codes& c, int64_t group, int64_t first, float (&values)[V])
+{
+    const float step = c.parameters[c.symmetric ? group : 2 * group], offset = c.symmetric ? 0 : c.parameters[2 * group + 1];
+    if constexpr (V == 1) {
+        values[0] += (c.bits == 8 ? c.data[first] : int8_t(c.data[first / 2] << first % 2 * 4) >> 4) * step + offset;
+    } else if (c.bits == 8) {
+        const uint64_t run = reinterpret_cast<const uint64_t*>(c.data)[first / kRun];
+#pragma unroll
+        for (int i = 0; i < kRun; i++) values[i] += int8_t(run >> 8 * i) * step + offset;
+    } else {
+        const uint32_t run = reinterpret_cast<const uint32_t*>(c.data)[first / kRun];
+#pragma unroll
+        for (int i = 0; i < kRun; i++) values[i] += (int32_t(run << (28 - 4 * (i ^ 1))) >> 28) * step + offset;
+    }
+}
+
+}  // namespace ds_rocm_compat::kernels

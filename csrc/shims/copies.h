@@ -1,0 +1,25 @@
+// Contiguous copies of parts of tensors.
+#pragma once
+
+#include "../kernels/copy.h"
+#include "call.h"
+
+namespace ds_rocm_compat {
+
+// Of `source` as if it had up to five such sizes and strides. The last two sizes become `rows` and `columns`, by padding with zeros.
+inline Tensor padded_copy(const Call& call, const Tensor& source, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t rows,
+                          int64_t columns, const int* picks = nullptr)
+{
+    at::DimVector shape(sizes);
+    shape.end()[-2] = rows, shape.back() = columns;
+    const Tensor copy = empty_on_gpu(shape, source.scalar_type());
+    call.require(copy.numel() <= columns * INT32_MAX && source.element_size() <= 8, "the tensor is too large");
+    kernels::Copy c{data(source), data(copy),           int(source.element_size()), {1, 1, 1, 1, 1},
+                    {},           int(sizes.end()[-2]), int(sizes.back()),          picks};
+    std::copy_backward(shape.begin(), shape.end(), std::end(c.sizes));
+    std::copy_backward(strides.begin(), strides.end(), std::end(c.strides));
+    launch(c, stream());
+    return copy;
+}
+
+}  // namespace ds_rocm_compat
