@@ -1,87 +1,95 @@
-"""Stock DeepSpeed's build and ours, side by side. Run it on an idle machine: tests/rig/tools benchmarks/build.py"""
+"""Stock DeepSpeed's builds and ours, side by side. Run it on an idle machine: tests/rig/tools benchmarks/build.py"""
 
-import statistics
+import argparse
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 sys.path[:0] = [str(Path(__file__).parent.parent / folder) for folder in ("src", "tests")]
 
-from code_objects import kernel_resources  # noqa: E402
-from stacks import MAIN_OPS, NEWEST  # noqa: E402
+from sources import installed_ops, unpack_deepspeed  # noqa: E402
+from stacks import FUSED, NEWEST  # noqa: E402
 
-INFERENCE, CORE = MAIN_OPS
+from ds_rocm_compat.ops import CORE, EXPERTS, OPS, RAGGED  # noqa: E402
+
 STOCK = NEWEST.but(stock=True)
-SPEED_FIXES = ("lean-binding", "unreached-code", "norm-launch-bounds")
-WARM_RUNS = 5
-# torch's load() needs a CXX that compiles host files as HIP.
-HOST_COMPILER = """#!/bin/sh
-case " $* " in *" -c "*) exec amdclang++ -x hip --cuda-host-only "$@" ;; *) exec g++ "$@" ;; esac
-"""
+NOT_IN_STOCK = (CORE, RAGGED, EXPERTS, "fp_quantizer")
+# DeepSpeed's switches are named after the ops, but for these.
+SWITCHES = {"async_io": "AIO"}
 
 
-def print_kernels(op, baseline, ours):
-    before, after = kernel_resources(baseline["file"]), kernel_resources(ours["file"])
-    common = before.keys() & after.keys()
-    assert common, "no kernel to compare"
-    spilling = [name for name in after if after[name][1] > before.get(name, (0, 0))[1]]
-    registers = " -> ".join(f"{statistics.mean(table[name][0] for name in common):.1f}" for table in (before, after))
-    print(
-        f"{op}: {len(after)} kernels, {len(spilling)} with new scratch",
-        "with any scratch: "
-        + " -> ".join(str(sum(scratch > 0 for _, scratch in table.values())) for table in (before, after)),
-        f"mean registers of the {len(common)} in both: {registers}",
-        *spilling,
-        sep="\n  ",
-    )
+def built_ops():
+    names = [finding["name"] for finding in NEWEST.cli_json("doctor")["ops"] if finding["status"] != "can't"]
+    return [name for name in names if name != FUSED and not OPS[name].left_to_deepspeed]
 
 
-def print_cold(title, baseline, ours):
-    def figures(run):
-        return f"{run['seconds']:.1f} s, {run['cpu']:.0f} CPU s, {run['peak'] / 1e9:.2f} GB"
+def seconds(stack, *command, **settings):
+    start = time.perf_counter()
+    stack.run(*command, **settings)
+    return time.perf_counter() - start
 
-    print(f"{title}: {figures(baseline)} -> {figures(ours)}; {baseline['seconds'] / ours['seconds']:.1f}x")
 
+def loads(folder, ops):
+    def measure(stack, *arguments):
+        caches = {"DS_ROCM_COMPAT_CACHE": folder / "ours", "TORCH_EXTENSIONS_DIR": folder / "torch"}
+        return stack.script("measure", *arguments, cwd=folder, **caches)
 
-def main(folder):
-    def measure(stack, *arguments, place="shared", **env):
-        (folder / place).mkdir(exist_ok=True)
-        caches = {"DS_ROCM_COMPAT_CACHE": folder / "ours", "TORCH_EXTENSIONS_DIR": folder / place / "torch"}
-        return stack.script("measure", *arguments, cwd=folder / place, **caches, **env)
+    def figures(stack, op):
+        first = measure(stack, "builder", op)
+        later = measure(stack, "builder", op)["seconds"]
+        print(f"{first['seconds']:.1f} s, {first['cpu']:.0f} CPU s, {first['peak'] / 1e9:.2f} GB,", end=" ")
+        print(f"later {later * 1000:.0f} ms", end="; ")
+        return first["seconds"], later
 
-    def warm(stack, *arguments):
-        return statistics.median(measure(stack, *arguments)["seconds"] for _ in range(WARM_RUNS)) * 1000
-
-    compiler = folder / "g++"
-    compiler.write_text(HOST_COMPILER)
-    compiler.chmod(0o755)
-    by_torch = {"CXX": compiler, "PYTORCH_ROCM_ARCH": NEWEST.gpu}
-    print(NEWEST)
-    stock, ours = (measure(stack, "builder", INFERENCE) for stack in (STOCK, NEWEST))
-    print_cold(f"cold {INFERENCE}, stock -> ours", stock, ours)
+    for op in ops:
+        print(f"load() of {op}, ours and then stock's:", end=" ")
+        ours = figures(NEWEST, op)
+        try:
+            print(*(f"{stock / own:.1f}x" for own, stock in zip(ours, figures(STOCK, op))), flush=True)
+        except AssertionError:
+            print("stock cannot", flush=True)
     third_token = measure(NEWEST, "third_token", "distilbert/distilgpt2")
-    print_cold(
-        f"stock's build of {INFERENCE} -> our third token, with no fused kernels in the cache", stock, third_token
-    )
-    core = measure(NEWEST, "builder", CORE)
-    plain = measure(NEWEST, "cpp_extension", CORE, *SPEED_FIXES, place="plain", **by_torch)
-    print_cold(f"cold {CORE}, cpp_extension.load with the fixes for correctness -> ours", plain, core)
-    print_cold(
-        f"cold {CORE}, cpp_extension.load with those for speed too -> ours",
-        measure(NEWEST, "cpp_extension", CORE, place="lean", **by_torch),
-        core,
-    )
-    stock_ms, our_ms, direct_ms = (
-        warm(STOCK, "builder", INFERENCE),
-        warm(NEWEST, "builder", INFERENCE),
-        warm(NEWEST, "direct", INFERENCE, ours["file"]),
-    )
-    print(f"warm load: {stock_ms:.0f} ms -> {our_ms:.1f} ms; {stock_ms / our_ms:.0f}x")
-    print(f"importing the library alone: {direct_ms:.1f} ms")
-    print_kernels(INFERENCE, stock, ours)
-    print_kernels(CORE, plain, core)
+    print(f"XTTS's call until the third token: {third_token['seconds']:.1f} s")
+
+
+def wheel(folder, ops):
+    def build(stack, names):
+        """The seconds, and the ops that the wheel has: stock drops some."""
+        tree = unpack_deepspeed(NEWEST.deepspeed, Path(tempfile.mkdtemp(dir=folder)))
+        settings = {f"DS_BUILD_{SWITCHES.get(name, name.upper())}": 1 for name in names}
+        settings |= {"PYTORCH_ROCM_ARCH": NEWEST.gpu, "DS_ROCM_COMPAT_CACHE": tree / "cache", "MAX_JOBS": 2}
+        time = seconds(
+            stack, "pip", "wheel", "--no-build-isolation", "--no-deps", "--no-cache-dir", ".", cwd=tree, **settings
+        )
+        return time, installed_ops(tree / "deepspeed")
+
+    stock, names = build(STOCK, set(ops) - set(NOT_IN_STOCK))
+    ours, same = build(NEWEST, names)
+    assert same == names
+    print(f"pip wheel of {len(names)} ops: ours {ours:.0f} s, stock {stock:.0f} s; {stock / ours:.1f}x", flush=True)
+
+
+def commands(folder, ops):
+    cache = {"DS_ROCM_COMPAT_CACHE": folder / "ours"}
+    NEWEST.run("ds-rocm-compat", "build", **cache)
+    for command in ("--version", "cache list", "build", "fixes", "doctor", "verify"):
+        print(
+            f"ds-rocm-compat {command}: {seconds(NEWEST, 'ds-rocm-compat', *command.split(), **cache):.1f} s",
+            flush=True,
+        )
+    for command in (["ds_report"], ["python", "-c", "import deepspeed"]):
+        ours, stock = (min(seconds(stack, *command, **cache) for _ in range(3)) for stack in (NEWEST, STOCK))
+        print(f"{command[-1]}: ours {ours:.1f} s, stock {stock:.1f} s")
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (loads, wheel, commands)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", default=list(parts), help=f"default: {', '.join(parts)}")
+    parser.add_argument("--op", action="append", help="default: all")
+    options = parser.parse_args()
+    print(NEWEST)
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        for name in options.parts:
+            parts[name](Path(scratch), options.op or built_ops())

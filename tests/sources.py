@@ -1,5 +1,7 @@
 """DeepSpeed's source trees, and copies of this checkout."""
 
+import ast
+import re
 import shutil
 import subprocess
 import tarfile
@@ -25,3 +27,8 @@ def commit_all(folder):
 
 def copy_checkout(target):
     return shutil.copytree(CHECKOUT, target, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests"))
+
+
+def installed_ops(package):
+    record = (package / "git_version_info_installed.py").read_text()
+    return {name for name, on in ast.literal_eval(re.search(r"installed_ops=(.*)", record)[1]).items() if on}

@@ -24,7 +24,7 @@ class OpFacts:
     companion: str = ""  # built ahead of time with it, so that `init_inference` needs no compiler
 
 
-_ON_CPU = OpFacts(on_gpu=False)
+_ON_CPU = OpFacts(on_gpu=False, lean=True)
 _FUSED_KERNELS = (f"kernels/{name}.hip" for name in "attention_fused product sampling steps".split())
 OPS = {
     INFERENCE: OpFacts("norms rowwise linear softmax attention refusals", "hipblas", lean=True, companion=FUSED),
@@ -33,13 +33,12 @@ OPS = {
     RAGGED: OpFacts("ragged paged routing", lean=True, links_dskernels=True),
     EXPERTS: OpFacts("routing", lean=True, links_dskernels=True),
     **dict.fromkeys(("fused_adam", "fused_lamb", "fused_lion"), OpFacts("optimizers", lean=True)),
-    "quantizer": OpFacts("quantizers"),
-    "fp_quantizer": OpFacts("quantizers", "hipblas hiprand"),
-    "random_ltd": OpFacts("tokens"),
-    **dict.fromkeys(("spatial_inference", "ragged_ops"), OpFacts("tokens", lean=True)),
+    "quantizer": OpFacts("quantizers", lean=True),
+    "fp_quantizer": OpFacts("quantizers", "hipblas hiprand", lean=True),
+    **dict.fromkeys(("random_ltd", "spatial_inference", "ragged_ops"), OpFacts("tokens", lean=True)),
     **dict.fromkeys(("transformer", "stochastic_transformer"), OpFacts("training_layer", "hipblas hiprand")),
     **dict.fromkeys("cpu_adagrad cpu_adam cpu_lion reflow_cpu_adam reflow_cpu_lion pin_memory utils".split(), _ON_CPU),
-    "async_io": OpFacts(on_gpu=False, needs="libaio"),
+    "async_io": OpFacts(on_gpu=False, lean=True, needs="libaio"),
     "dc": OpFacts(needs="RCCL", left_to_deepspeed=True),  # it has no kernel to fix, and we have no RCCL to test it with
     "custom_collective": OpFacts(unsupported="it signals between GPUs in ways that we cannot verify on AMD's"),
     "evoformer_attn": OpFacts(unsupported="it needs CUTLASS"),

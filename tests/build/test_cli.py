@@ -21,7 +21,7 @@ def test_fixes_says_what_applies_here_and_why(stack, applies):
     assert all(row["summary"] and row["symptom"] and row["why"] for row in rows.values())
     assert rows["llama-residual"]["applies"] == (not applies)
     assert rows["rocm-builder"]["applies"] and not rows["elastic-imports"]["applies"]
-    assert rows["hipify-names"]["applies"] == rows["gated-template"]["applies"] == applies
+    assert rows["hipify-names"]["applies"] == applies
     assert "hipify" in rows["hipify-names"]["why"]
     assert "inference_core_ops" in rows["short-block-reduction"]["ops"]
 

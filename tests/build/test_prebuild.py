@@ -1,6 +1,5 @@
 """`DS_BUILD_*` with pip, as on a cluster."""
 
-import ast
 import os
 import re
 import shutil
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from code_objects import archs_in
-from sources import commit_all, unpack_deepspeed
+from sources import commit_all, installed_ops, unpack_deepspeed
 from stacks import CLUSTER, FUSED, MAIN_OPS, NEWEST, TESTS, UNSUPPORTED, without_rocm
 
 PIP_OPTIONS = ("--no-build-isolation", "--no-deps", "--no-cache-dir", "-v")
@@ -30,11 +29,6 @@ def tracked_tree(stack, folder):
 
 def changes_in(tree):
     return subprocess.run(["git", "status", "--short"], cwd=tree, capture_output=True, text=True, check=True).stdout
-
-
-def installed_ops(package):
-    record = (package / "git_version_info_installed.py").read_text()
-    return {name for name, on in ast.literal_eval(re.search(r"installed_ops=(.*)", record)[1]).items() if on}
 
 
 def assert_loaded_from(stack, package, ops, **env):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from rig.registries import deepspeed_releases
 from sources import unpack_deepspeed
-from stacks import MAIN_OPS, NEWEST_DEEPSPEED, OLDEST
+from stacks import MAIN_OPS, NEWEST, NEWEST_DEEPSPEED, OLDEST
 
 from ds_rocm_compat.fixes.catalog import FIXES
 from ds_rocm_compat.fixes.edits import Flags, Patch, Replace, Rewrite, Shim, Translate
@@ -81,3 +81,9 @@ def test_a_fix_applies_to_just_the_releases_with_its_fault(outcomes, fix, op, fi
 def test_no_fix_is_dead(outcomes):
     applied = {fix for ops in outcomes.values() for fixes in ops.values() for fix, applies in fixes.items() if applies}
     assert {fix.id for fix in FIXES} <= applied
+
+
+@pytest.mark.full
+def test_each_version_of_each_binding_compiles_with_fewer_headers(tmp_path):
+    report = NEWEST.script("check_syntax", *unpacked(releases_between("0.14", NEWEST_DEEPSPEED), tmp_path))
+    assert report["checked"] > 50 and report["errors"] == []

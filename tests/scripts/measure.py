@@ -1,45 +1,19 @@
-"""measure.py HOW OP [ARGUMENT...]: times one way of getting an op's module, in this new process."""
+"""measure.py HOW OP: times one way of getting an op's module, in this new process."""
 
-import importlib.util
 import json
 import os
 import resource
 import sys
 import time
-from pathlib import Path
 
 import torch
 from deepspeed.ops.op_builder.all_ops import ALL_OPS
 
-how, name, *arguments = sys.argv[1:]
+how, name = sys.argv[1:]
 
 
 def builder():
     return ALL_OPS[name].load(verbose=False)
-
-
-def direct():
-    return importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, arguments[0]))
-
-
-def cpp_extension():
-    """Our fixes less those named, built by torch. g++ cannot read HIP's bf16 header, so CXX must be clang."""
-    from torch.utils.cpp_extension import load
-    from without import staged
-
-    made, includes = staged(name, Path.cwd(), arguments)
-    os.environ["CPATH"] = os.pathsep.join([*includes, "."])  # hidden from hipify
-    both = [*made.draft.compile_flags, *made.op.host_flags, "-fclang-abi-compat=17"]
-    sources = [Path("compat" * source.startswith("ds_rocm_compat/"), source) for source in made.draft.sources]
-    for index, source in enumerate(sources):  # under plain names, which hipify cannot misplace
-        Path(f"unit{index}{source.suffix}").write_text(f'#include "{source.absolute()}"\n')
-    return load(
-        name,
-        [f"unit{index}{source.suffix}" for index, source in enumerate(sources)],
-        extra_cflags=[*both, "-D__HIP_PLATFORM_AMD__=1"],
-        extra_cuda_cflags=list(made.op.device_flags),
-        extra_ldflags=made.draft.link_flags,
-    )
 
 
 def third_token():

@@ -8,6 +8,7 @@ import re
 import shlex
 import signal
 import subprocess
+import threading
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO
@@ -21,26 +22,29 @@ _ERROR = re.compile(r"(?im)^.*(\berror\b:|undefined reference|multiple definitio
 _UNTIL_EOF = 'exec 3<&0 </dev/null; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
-def run_all(commands: list[Command], folder: Path, log_path: Path) -> None:
-    """Start them in order. The first failure, or Ctrl-C, ends the rest."""
+def run_all(commands: list[Command], folder: Path, log_path: Path, slots: threading.Semaphore | None = None) -> None:
+    """Start them in order. The first failure, or Ctrl-C, ends the rest. Builds that run side by side share `slots`."""
     waiting, finished, limit = list(commands), 0, job_count()
+    slots = slots or threading.Semaphore(limit)
     running: dict[Future[tuple[bytes, bytes]], tuple[Command, subprocess.Popen[bytes]]] = {}
     reading, writing = os.pipe()
     with open(reading, "rb") as lifeline, open(writing, "wb"), ThreadPoolExecutor(limit) as readers:
         try:
             while waiting or running:
-                while waiting and len(running) < limit:
+                while waiting and slots.acquire(blocking=not running):
                     command = waiting.pop(0)
                     process = _start(command, folder, lifeline)
                     running[readers.submit(process.communicate)] = command, process
                 for output in wait(running, return_when=FIRST_COMPLETED).done:
                     command, process = running.pop(output)
+                    slots.release()
                     _report(command, process.returncode, output.result()[0].decode(errors="replace"), log_path)
                     finished += 1
                     if len(commands) > 1:
                         say(f"[{finished}/{len(commands)}] compiled {command.label}")
         finally:
             for _, process in running.values():
+                slots.release()
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 

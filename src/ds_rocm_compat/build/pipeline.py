@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -15,6 +16,7 @@ from ..cache.key import key_of
 from ..cache.local import local_copy
 from ..messages import CompatError, say
 from ..sources import Op
+from ..system.capacity import job_count
 from ..system.stack import probe, untested
 from ..system.toolchain import Toolchain
 
@@ -26,6 +28,7 @@ class Request:
     op: Op
     archs: tuple[str, ...]
     gpus: tuple[str, ...] = ()  # if known, any library that runs on these serves
+    slots: threading.Semaphore | None = None  # for compilers, if other builds run beside this one
 
     @functools.cached_property
     def key(self) -> str:
@@ -108,10 +111,19 @@ class Request:
         stage(plan, folder)
         log.unlink(missing_ok=True)
         log.write_text("".join(f"# {name}: {outcome.why}\n" for name, outcome in plan.outcomes.items()), "utf-8")
-        run_all(commands.compile_commands(plan, self.toolchain, self.archs), folder, log)
+        run_all(commands.compile_commands(plan, self.toolchain, self.archs), folder, log, self.slots)
         run_all([commands.link_command(plan, self.toolchain)], folder, log)
         say(f"built {self.op.name} in {time.monotonic() - start:.0f} s")
         return folder / commands.LIBRARY
+
+
+def obtain_all(requests: list[Request]) -> list[Path]:
+    """Side by side, since most ops have one long file that would leave the other cores idle."""
+    from multiprocessing.pool import ThreadPool
+
+    slots = threading.Semaphore(job_count())
+    with ThreadPool(job_count()) as pool:
+        return list(pool.imap(Request.obtain, [replace(request, slots=slots) for request in requests]))
 
 
 def import_library(name: str, path: Path) -> ModuleType:

@@ -5,13 +5,19 @@ from __future__ import annotations
 import contextlib
 import io
 import tempfile
+import threading
 from pathlib import Path
 
 from .plan import Plan
 
+_HIPIFY_LOCK = threading.Lock()  # it keeps its results in a global
+
 
 def stage(plan: Plan, folder: Path) -> None:
-    files = _hipify(plan.draft.files, folder) if plan.op.on_gpu and not plan.op.is_ours else plan.draft.files
+    files = plan.draft.files
+    if plan.op.on_gpu and not plan.op.is_ours:
+        with _HIPIFY_LOCK:
+            files = _hipify(files, folder)
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..build.pipeline import obtain_all
 from ..messages import CompatError
 from ..ops import facts_of
 from .describe import is_built_by_us
@@ -64,17 +65,17 @@ def _stand_for(builder: Any, extension: Any) -> Any:
 
 def _build_extensions(command: Any) -> None:
     everything = command.extensions
-    for item in everything:  # which also reaches the companions that it adds
-        if not (request := getattr(item, REQUEST, None)):
-            continue
-        if companion := facts_of(request.op.name).companion:
+    for item in [item for item in everything if hasattr(item, REQUEST)]:
+        if companion := facts_of(getattr(item, REQUEST).op.name).companion:
             everything.append(_stand_for(OwnBuilder(companion), copy.copy(item)))
+    ours = [item for item in everything if hasattr(item, REQUEST)]
+    for item, library in zip(ours, obtain_all([getattr(item, REQUEST) for item in ours])):
         target = Path(command.get_ext_fullpath(item.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         # An editable install copies it into the source tree, which has no folder for some ops.
         Path(*item.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # a running job may have it mapped
-        shutil.copy(request.obtain(), target)
+        shutil.copy(library, target)
     command.extensions = [item for item in everything if not hasattr(item, REQUEST)]
     if command.extensions:
         _build_extensions.original(command)  # type: ignore[attr-defined]
