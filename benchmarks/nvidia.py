@@ -46,11 +46,24 @@ HIP_HEADERS = {
         #include <cuda_fp16.h>
         using hipStream_t = cudaStream_t;
         using __hip_bfloat16 = __nv_bfloat16;""",
+    "hipblas/hipblas.h": """#include <cublas_v2.h>
+        using hipDataType = cudaDataType;
+        using hipblasHandle_t = cublasHandle_t;
+        using hipblasStatus_t = cublasStatus_t;
+        #define hipblasGemmEx cublasGemmEx
+        #define hipblasGemmStridedBatchedEx cublasGemmStridedBatchedEx
+    """
+    + "".join(f"#define HIP_R_{name} CUDA_R_{name}\n" for name in ("32F", "16F", "16BF"))
+    + "".join(
+        f"#define HIPBLAS_{name} CUBLAS_{name}\n"
+        for name in "OP_N OP_T COMPUTE_32F GEMM_DEFAULT STATUS_SUCCESS".split()
+    ),
     "c10/hip/HIPStream.h": """#include <c10/cuda/CUDAStream.h>
         namespace c10::hip { inline auto getCurrentHIPStream() { return cuda::getCurrentCUDAStream(); } }""",
 }
 TYPES = "HALF_OPERATORS HALF_CONVERSIONS HALF2_OPERATORS BFLOAT16_OPERATORS BFLOAT162_OPERATORS BFLOAT16_CONVERSIONS"
 CUDA_FLAGS = ["-O3", "-DBF16_AVAILABLE", *(f"-U__CUDA_NO_{name}__" for name in TYPES.split())]
+AS_CLANGS_O1 = ["-O1", "-finline-functions", "-finline-small-functions"]  # which builds our bindings on ROCm
 
 # AMD has no cuDNN, whose attention also plans anew for each length.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -103,7 +116,7 @@ def _compile(title, op, draft, stock, folder):
     # DeepSpeed's kernels get it from their builders. It would spoil the engine's rotary angles.
     fast_math = op.name != RAGGED and any(source.endswith(".cu") for source in draft.sources)
     # With types of its own, stock's module can stand beside ours in one process.
-    host = ["-O3", '-DPYBIND11_COMPILER_TYPE=\\"_stock\\"'] if stock else ["-O3" if op.is_ours else "-O1"]
+    host = ["-O3", '-DPYBIND11_COMPILER_TYPE=\\"_stock\\"'] if stock else ["-O3"] if op.is_ours else AS_CLANGS_O1
     versions = [f"-DVERSION_GE_1_{minor}" for minor in (1, 3, 5)]
     cpp_extension.load(
         title,

@@ -15,7 +15,12 @@ struct Copy {
     const int* picks;  // optional: for each matrix, the rows to take, which are also the columns
 };
 
-void launch(const Copy& copy, Stream stream);
+// Up to three, with one element size and rows of one length.
+struct Copies {
+    Copy each[3];
+};
+
+void launch(const Copies& copies, Stream stream);
 
 constexpr int kLongestSortedRow = 4096;
 void sort_rows(int* values, int64_t rows, int length, Stream stream);

@@ -3,7 +3,7 @@
 namespace ds_rocm_compat::kernels {
 namespace {
 
-constexpr int kPlacers = 256, kHeadsEach = 4;
+constexpr int kPlacers = 256, kHeadsEach = 8;
 
 // A block takes some heads of one token. A thread keeps to one pair of elements, so it works out one angle.
 template <typename T> __global__ __launch_bounds__(kPlacers) void place_heads(Placement p, int lanes)

@@ -23,7 +23,7 @@ constexpr int kWarp = 32;  // a whole wave on RDNA, half of one on CDNA
 using Bytes16 = uint32_t __attribute__((ext_vector_type(4)));
 
 DS_INLINE Bytes16 load_once(const Bytes16* address) { return __builtin_nontemporal_load(address); }
-DS_INLINE float shuffle_xor(float value, int distance) { return __shfl_xor(value, distance); }
+template <typename T> DS_INLINE T shuffle_xor(T value, int distance) { return __shfl_xor(value, distance); }
 DS_INLINE float reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }  // within 1 ulp
 DS_INLINE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 DS_INLINE uint16_t float_to_half(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
@@ -45,8 +45,12 @@ inline void launch(const void* kernel, dim3 grid, int threads, void** arguments,
 using Bytes16 = uint4;
 
 DS_INLINE Bytes16 load_once(const Bytes16* address) { return __ldcs(address); }
-DS_INLINE float shuffle_xor(float value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
-DS_INLINE float reciprocal(float value) { return __fdividef(1, value); }
+template <typename T> DS_INLINE T shuffle_xor(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+DS_INLINE float reciprocal(float value)
+{
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));  // one instruction, as on AMD
+    return value;
+}
 DS_INLINE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 DS_INLINE uint16_t float_to_half(float value) { return __half_as_ushort(__float2half(value)); }
 DS_INLINE float half_in_word(uint32_t word, bool upper)

@@ -80,12 +80,8 @@ inline void multiply(const char* function, Tensor& output, const Tensor& input, 
     } else {
         call.require(input.dim() == 4 && weights.dim() == 4 && input.sizes().slice(0, 2) == weights.sizes().slice(0, 2),
                      "weights of shape ", weights.sizes(), " do not fit an input of shape ", input.sizes());
-        const auto stacked = [](const Tensor& t, int first) {
-            return view_of(t, {t.size(0) * t.size(1), t.size(first), t.size(5 - first)},
-                           {t.size(2) * t.size(3), t.stride(first), t.stride(5 - first)});
-        };
-        Tensor sums = stacked(result, 2);
-        at::bmm_out(sums, stacked(call.input(), 2), stacked(aligned(weights), 3));
+        multiply_matrices(result, {call.input()}, {aligned(weights), true},
+                          {input.size(2), input.size(3), weights.size(2), input.size(0) * input.size(1)});
     }
     write_back(output, result);
 }

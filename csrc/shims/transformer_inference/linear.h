@@ -107,10 +107,8 @@ inline Tensor einsum_sec_sm_ecm(ScalarType dtype, Tensor& sec, Tensor& sm)
     const Call call("einsum_sec_sm_ecm", sec, dtype);
     call.require(sec.dim() == 3 && sm.dim() == 2 && sm.size(0) == sec.size(0), "shapes ", sec.sizes(), " and ", sm.sizes(),
                  " are not [s, e, c] and [s, m]");
-    const int64_t places = sec.size(1) * sec.size(2), width = sm.size(1);
-    const Tensor output = call.empty({sec.size(1), sec.size(2), width});
-    Tensor sums = view_of(output, {places, width}, {width, 1});
-    at::mm_out(sums, view_of(call.input(), {places, sec.size(0)}, {1, places}), call.check(sm, "W"));
+    const Tensor output = call.empty({sec.size(1), sec.size(2), sm.size(1)});
+    multiply_matrices(output, {call.input(), true}, {call.check(sm, "W")}, {sec.size(1) * sec.size(2), sm.size(0), sm.size(1)});
     return output;
 }
 

@@ -14,33 +14,37 @@ inline int64_t padded_head_size(const Call& call, int64_t size)
     return size < 32 ? 32 : size < 64 ? 64 : 128;
 }
 
-// Of [batch, heads, tokens, head size].
-inline Tensor pad(const Call& call, const Tensor& heads, int64_t tokens, int64_t head_size)
+// Each is [batch, heads, tokens, head size].
+inline std::vector<Tensor> lay_out(const Call& call, std::vector<Tensor> parts, bool with_padding)
 {
-    call.require(heads.size(2) <= tokens, "keys are padded to ", tokens, " tokens, and these have ", heads.size(2));
-    return padded_copy(call, call.check(heads, "input"), heads.sizes(), heads.strides(), tokens, head_size);
+    const Tensor &query = parts[0], &key = parts[1];
+    call.require(query.dim() == 4 && key.dim() == 4 && key.sizes() == parts[2].sizes() && key.size(3) == query.size(3),
+                 "query, key and value must be [batch, heads, tokens, head size]");
+    call.require(!with_padding || key.size(2) <= kPaddedKeys, "keys are padded to ", kPaddedKeys, " tokens, and these have ", key.size(2));
+    const int64_t size = with_padding ? padded_head_size(call, query.size(3)) : query.size(3);
+    Copier copier;
+    std::vector<Tensor> copies;
+    for (const Tensor& t : parts)
+        copies.push_back(
+            copier.add(call, call.check(t, "input"), t.sizes(), t.strides(), with_padding && &t != &query ? kPaddedKeys : t.size(2), size));
+    copier.run();
+    return copies;
 }
 
 inline std::vector<Tensor> add_padding(ScalarType dtype, const Tensor& query, const Tensor& key, const Tensor& value)
 {
-    const Call call("add_padding", query, dtype);
-    call.require(query.dim() == 4 && key.dim() == 4 && key.sizes() == value.sizes() && key.size(3) == query.size(3),
-                 "query, key and value must be [batch, heads, tokens, head size]");
-    const int64_t size = padded_head_size(call, query.size(3));
-    return {pad(call, query, query.size(2), size), pad(call, key, kPaddedKeys, size), pad(call, value, kPaddedKeys, size)};
+    return lay_out(Call("add_padding", query, dtype), {query, key, value}, true);
 }
 
 inline std::vector<Tensor> pad_transform(ScalarType dtype, Tensor& query, Tensor& key, Tensor& value, int heads, bool with_padding)
 {
     const Call call("pad_transform", query, dtype);
-    std::vector<Tensor> parts{query, key, value};
-    for (Tensor& t : parts) {
+    const auto by_head = [&](const Tensor& t) {
         call.require(t.dim() == 3 && heads > 0 && t.size(2) % heads == 0, "shape ", t.sizes(), " does not split into ", heads, " heads");
         const int64_t size = t.size(2) / heads;
-        t = view_of(t, {t.size(0), heads, t.size(1), size}, {t.stride(0), size * t.stride(2), t.stride(1), t.stride(2)});
-        if (!with_padding) t = pad(call, t, t.size(2), size);
-    }
-    return with_padding ? add_padding(dtype, parts[0], parts[1], parts[2]) : parts;
+        return view_of(t, {t.size(0), heads, t.size(1), size}, {t.stride(0), size * t.stride(2), t.stride(1), t.stride(2)});
+    };
+    return lay_out(call, {by_head(query), by_head(key), by_head(value)}, with_padding);
 }
 
 inline Tensor linear_layer(ScalarType dtype, Tensor& input, Tensor& weight, Tensor& bias, bool add_bias, bool for_flash_attention,

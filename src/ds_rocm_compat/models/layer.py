@@ -71,8 +71,7 @@ def _adapted(layer_class: Any, block_class: Any) -> Any:
         hidden = given.pop(names[0])
         if unserved := [name for name, value in given.items() if name not in SERVED and value is not False]:
             raise refuse(unserved[0])
-        with torch.cuda.device_of(hidden):
-            hidden, present = _run(layer, layer_class.forward, hidden, given)
+        hidden, present = _run(layer, layer_class.forward, hidden, given)
         return hidden if layer.manners.returns_tensor else (hidden, present) if layer.manners.is_decoder else (hidden,)
 
     members = {
@@ -93,10 +92,12 @@ def _run(layer: Any, forward: Any, hidden: Tensor, given: dict[str, Any]) -> tup
     past = next((given[name] for name in PAST_NAMES if name in given), None)
     mask = next((given[name] for name in MASK_NAMES if name in given), None)
     config, manners = layer.config, layer.manners
-    # The layer sums into its input, which the caller may keep as a hidden state.
-    x = hidden.detach().to(config.dtype, copy=config.pre_layer_norm)
     if config.bigscience_bloom:  # its attention is in Python, on the caller's cache
-        x, present = forward(layer, x, attention_mask=mask, layer_past=past, alibi=given["alibi"], use_cache=True)[:2]
+        x = hidden.detach().to(config.dtype, copy=True)  # the layer sums into it
+        with torch.cuda.device_of(x):
+            x, present, *_ = forward(
+                layer, x, attention_mask=mask, layer_past=past, alibi=given["alibi"], use_cache=True
+            )
         return x.to(hidden.dtype), present
     if mask is not None and (mask.dim() == 2 or not mask.is_floating_point()):
         mask = mask.bool()
@@ -106,7 +107,7 @@ def _run(layer: Any, forward: Any, hidden: Tensor, given: dict[str, Any]) -> tup
     may_append = keys is not None and _newest_values.pop(keys, None) is values
     mask_says_all = mask is not None and mask.dim() == 4 and mask.shape[2] > 1 and not manners.always_causal
     text = mask, keys, values, may_append, given.get("position_ids"), manners.is_decoder
-    x, *cached = layer_steps.run(layer, x, (*text, manners.is_decoder and not mask_says_all))
+    x, *cached = layer_steps.run(layer, hidden.to(config.dtype), (*text, manners.is_decoder and not mask_says_all))
     if not cached:
         return x.to(hidden.dtype), None
     _newest_values[cached[0]] = cached[1]

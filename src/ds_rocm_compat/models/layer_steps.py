@@ -48,16 +48,23 @@ def _project(op: Any, layer: Any, attention: Any, x: Tensor) -> Any:
 
 
 def _feed_forward(op: Any, config: Any, mlp: Any, x: Tensor, normed: Tensor, attended: Tensor, bias: Any) -> Any:
+    """The op sums into its "residual". That is never `x`, which the caller may keep as a hidden state."""
     up, down, gain, last_bias = mlp.inter_w, mlp.output_w, mlp.attn_nw, mlp.output_b
     settings = NONE, NONE, False, config.mlp_act_func_type, config.transposed_mode
     order = config.pre_layer_norm, config.mlp_after_attn
     if config.norm_type.name == "RMSNorm":
-        fed, x = op.rms_mlp_gemm(attended, x, up, down, gain, config.epsilon, *settings)
-        return op._vector_add(x, fed, 1 / config.mp_size)
+        fed, total = op.rms_mlp_gemm(x, attended, up, down, gain, config.epsilon, *settings)
+        return op._vector_add(total, fed, 1 / config.mp_size)
     if gain is None:  # one norm serves the attention and the MLP
         fed = op.fused_gemm_gelu(normed, up, NONE, mlp.inter_b, down, NONE, False, config.transposed_mode)
     else:
         tensors = attended, x, bias, up, down, mlp.inter_b, gain, mlp.attn_nb
         fed, normed = op.mlp_gemm(*tensors, config.epsilon, *order, *settings)
-    biases, residual = (last_bias if bias is None else bias, last_bias), x if config.pre_layer_norm else normed
-    return op.residual_add_bias(fed, residual, attended, *biases, config.mp_size, order[1], bias is not None, order[0])
+    if not config.pre_layer_norm:
+        terms = normed, attended
+    elif config.mlp_after_attn or config.mp_size == 1:  # then the two have the same share in the sum
+        terms = attended, x
+    else:
+        terms = x.detach().clone(), attended
+    biases = last_bias if bias is None else bias, last_bias
+    return op.residual_add_bias(fed, *terms, *biases, config.mp_size, order[1], bias is not None, order[0])

@@ -150,6 +150,7 @@ torch._C._cuda_memoryStats = _memory_stats
 torch._C._cuda_resetPeakMemoryStats = lambda device: _allocator.rig_reset_most_bytes()
 torch._C._cuda_getArchFlags = lambda: _WHEEL_ARCHS
 torch._C._cuda_getCurrentRawStream = lambda device: 0
+torch._C._cuda_getCurrentBlasHandle = lambda: 1  # the stand-in for hipBLAS takes any but null
 
 
 def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:

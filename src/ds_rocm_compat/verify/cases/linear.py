@@ -138,7 +138,8 @@ def dequantize(t: Trial, rows: int, width: int) -> None:
 def einsum_sec_sm_ecm(t: Trial, s: int, e: int, c: int, m: int) -> None:
     t.allocate_workspace(m)
     sec, sm = t.random(s, e, c), t.random(s, m)
-    t.expect(t.call(sec, sm), torch.einsum("sec,sm->ecm", sec, sm))
+    for stored in (t.gpu(sm), t.gpu(sm).T.contiguous().T):
+        t.expect(t.call(sec, stored), torch.einsum("sec,sm->ecm", sec, sm))
 
 
 def _padded(heads: torch.Tensor, tokens: int) -> torch.Tensor:

@@ -14,7 +14,12 @@ def _chosen(t: Trial, *shape: int, of: int) -> torch.Tensor:
     return torch.rand(*shape[:-1], of, generator=t.generator).argsort(-1)[..., : shape[-1]].int().contiguous()
 
 
-@check("random_ltd", "token_sort_", Shapes([(20, 64), (600, 2048), (2100, 4096), (1, 8), (4100, 5000)]), UNTYPED)
+@check(
+    "random_ltd",
+    "token_sort_",
+    Shapes([(20, 64), (33, 64), (300, 640), (600, 2048), (2100, 4096), (1, 8), (4100, 5000)]),
+    UNTYPED,
+)
 def token_sort(t: Trial, kept: int, tokens: int) -> None:
     indices = _chosen(t, 2, 2, kept, of=tokens)
     t.expect(t.call(indices, tokens), indices.sort().values)
