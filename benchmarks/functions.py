@@ -54,8 +54,9 @@ def measure(op, function, label, make, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of the names; default: all")
-    parser.add_argument("--seed", type=int, default=0, help="of the sizes")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**4), help="of the sizes; default: a new one")
     options = parser.parse_args()
+    print(f"{torch.cuda.get_device_name()}, seed {options.seed}")
     gains = []
     for op, function, label, make in CALLS:
         draw = random.Random(f"{options.seed} {function}")
@@ -65,7 +66,7 @@ def main():
                 gains.append(measure(op, function, label, make, size))
     gains = sorted(filter(None, gains))
     mean, slower = statistics.geometric_mean(gain for gain, _ in gains), sum(gain < 1 / 1.1 for gain, _ in gains)
-    print(f"{torch.cuda.get_device_name()}: {len(gains)} rows, {mean:.2f}x stock in the geometric mean.")
+    print(f"{len(gains)} rows, {mean:.2f}x stock in the geometric mean.")
     print(f"{slower} take over 1.1 times as long. The worst:")
     print(*(f"{gain:6.2f}x {name}" for gain, name in gains[:12]), sep="\n")
 

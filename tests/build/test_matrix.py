@@ -7,7 +7,7 @@ import pytest
 from code_objects import archs_in, instructions, kernel_resources
 from rig.registries import conda_env, debian_files
 from rig.rocm import LIBC
-from stacks import CORNERS, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLD_ABI, OLDEST, TESTS
+from stacks import CORNERS, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLD_ABI, OLDEST, SCRIPTS, TESTS
 
 from ds_rocm_compat.ops import EXPERTS, RAGGED
 from ds_rocm_compat.system.stack import TESTED, TESTED_ARCHS, minor_of
@@ -67,6 +67,20 @@ def test_the_oldest_python():
     assert stack.cli_json("fixes")["errors"] == []
     assert stack.cli_json("verify", "spatial_inference", FUSED)["failures"] == []
     stack.check("families", "-k", "each_dtype or sampling")
+
+
+@pytest.mark.full
+def test_the_lean_binding_spares_the_compiler(tmp_path):
+    def peak_memory(*command):
+        code = """
+            import resource, subprocess, sys
+            subprocess.run(sys.argv[1:], check=True)
+            print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+        """
+        run = NEWEST.python(code, *command, "build", "fused_lion", DS_ROCM_COMPAT_CACHE=tmp_path / command[0])
+        return int(run.stdout.split()[-1])
+
+    assert peak_memory("python", SCRIPTS / "without_fix.py", "lean-binding") > 1.2 * peak_memory("ds-rocm-compat")
 
 
 def spilling_kernels(library):

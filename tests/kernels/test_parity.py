@@ -3,24 +3,15 @@
 import json
 
 import pytest
-from stacks import CHECKOUT, CLUSTER, CORNERS, LATEST, MAIN_OPS, NEWEST, OLDEST, SCRIPTS, TESTS, UNSUPPORTED
+from stacks import CLUSTER, CORNERS, LATEST, MAIN_OPS, NEWEST, OLDEST, SCRIPTS, TESTS, UNSUPPORTED
 
 from ds_rocm_compat.fixes.catalog import FIXES
 from ds_rocm_compat.ops import DEFAULT_OPS, OPS
 
 OTHER_OPS = [name for name, facts in OPS.items() if facts.cases and name not in DEFAULT_OPS]
 FULL = pytest.mark.full
-# These launch no kernel of the op's own: they manage memory, raise, or use torch's operators alone.
-NO_KERNEL = (
-    "allocate_workspace",
-    "add_padding",
-    "pad_transform",
-    "bias_residual",
-    "dequantize",
-    "einsum",
-    "vector_matmul",
-)
-NO_KERNEL += ("apply_rotary_pos_emb", "blas_", "create_handle")
+# These launch no kernel of the op's own: they only call hipBLAS, or do nothing.
+NO_KERNEL = ("einsum", "blas_4d_matmul", "create_handle")
 
 
 @pytest.mark.parametrize("stack", CORNERS, ids=str)
@@ -88,8 +79,8 @@ TESTED_ELSEWHERE = {"hipblas-link": "test_matrix.py", "hiprand-link": "test_preb
 
 
 def test_every_fix_has_a_test():
-    files = [*TESTS.rglob("test_*.py"), CHECKOUT / "benchmarks/build.py"]
-    taken_out = "".join(path.read_text() for path in files if path.name not in ("test_parity.py", "test_releases.py"))
+    files = [path for path in TESTS.rglob("test_*.py") if path.name not in ("test_parity.py", "test_releases.py")]
+    taken_out = "".join(path.read_text() for path in files)
     assert [
         fix.id for fix in FIXES if fix.id not in SYMPTOMS | TESTED_ELSEWHERE and f'"{fix.id}"' not in taken_out
     ] == []

@@ -1,0 +1,11 @@
+"""What attention over a prompt allocates. The rig's torch has fused attention for gfx942, and none for gfx1100."""
+
+import pytest
+from stacks import NEWEST
+
+
+@pytest.mark.parametrize("gpu", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("longest", [pytest.param(10000, marks=pytest.mark.full), 3000])
+def test_it_grows_with_the_tokens_and_not_with_their_square(gpu, longest):
+    for short, long in NEWEST.but(gpu=gpu).script("prompt_memory", 1000, longest):
+        assert short < long < 1.2 * short * longest / 1000
