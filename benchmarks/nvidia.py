@@ -156,7 +156,7 @@ def turn_on(stock=False):
     for cls in (base, OwnBuilder):
         cls.load = lambda builder, verbose=False: module(builder.name, stock and builder.name != FUSED)
     for ours, watched, *_ in () if stock else hook.PYTHON_FIXES.values():
-        if ours.startswith(("models.", "serving.")) or ours.endswith("residual_add"):
+        if ours.startswith(("models.", "serving.")):
             importlib.import_module(f"ds_rocm_compat.{ours}").apply(importlib.import_module(watched))
 
 

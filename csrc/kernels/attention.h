@@ -2,6 +2,8 @@
 // A `Text` says where one text's keys lie and which of them it sees: see flat_text.h and attention_paged.hip.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels.h"
 #include "numbers.h"
 #include "sums.h"
@@ -9,6 +11,7 @@
 namespace ds_rocm_compat::kernels::attention {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
+constexpr int kBlocksAtOnce = 2;  // on a multiprocessor
 constexpr int kSlice = kHeadAlignment;  // of a head, for each lane
 constexpr int kDeepest = 4;  // keys in flight, for each lane
 constexpr int kGroup = 4;  // query heads that share one read of their keys
@@ -37,7 +40,7 @@ struct Merged {
 
 // A block takes one split of the keys of G query heads. `lanes` neighbouring threads take one key.
 template <typename Text, int G>
-__global__ __launch_bounds__(kThreads, 2) void attend_keys(typename Text::Call a, int lanes, int keys_in_split)
+__global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename Text::Call a, int lanes, int keys_in_split)
 {
     using T = typename Text::Element;
     constexpr int kDepth = G == 1 ? kDeepest : kDeepest / 2;
@@ -185,10 +188,10 @@ struct Plan {
     int lanes = 1, splits, keys_in_split;
 
     // With no `count` of keys, there are as many splits as fill the GPU.
-    Plan(const Heads& heads, int batch, int count = -1)
+    Plan(const Heads& heads, int batch, int count = -1, int most = kMostSplits)
     {
         while (lanes * kSlice < heads.size) lanes *= 2;
-        splits = most_splits(heads, batch), keys_in_split = kThreads / lanes * kDeepest;
+        splits = std::clamp(most, 1, most_splits(heads, batch)), keys_in_split = kThreads / lanes * kDeepest;
         if (count < 0) return;
         const int rounds = ceil_div(count, keys_in_split),
                   rounds_in_split = rounds <= kRoundsUnsplit ? kRoundsUnsplit : ceil_div(rounds, splits);

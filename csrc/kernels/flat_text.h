@@ -31,6 +31,12 @@ template <typename Given, typename T, typename Out> struct FlatText {
     }
 };
 
-template <typename Call> Plan flat_plan(const Call& a) { return Plan(a.heads, a.batch, a.cache.last - a.cache.first); }
+// The texts have one length, so blocks that the GPU cannot hold at once would only add their start and their merging.
+template <typename Call> Plan flat_plan(const Call& a)
+{
+    static const int room = kBlocksAtOnce * platform::count_multiprocessors();
+    const int blocks = a.batch * a.heads.keys * ceil_div(a.heads.queries / a.heads.keys, kGroup);
+    return Plan(a.heads, a.batch, a.cache.last - a.cache.first, room / blocks);
+}
 
 }  // namespace ds_rocm_compat::kernels::attention

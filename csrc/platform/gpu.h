@@ -40,6 +40,13 @@ inline void launch(const void* kernel, dim3 grid, int threads, void** arguments,
     throw std::runtime_error(std::string("cannot launch a kernel: ") + hipGetErrorString(error));
 }
 
+inline int count_multiprocessors()
+{
+    int device = 0, count = 1;
+    (void)hipGetDevice(&device), (void)hipDeviceGetAttribute(&count, hipDeviceAttributeMultiprocessorCount, device);
+    return count;
+}
+
 #else
 
 using Bytes16 = uint4;
@@ -67,6 +74,13 @@ inline void launch(const void* kernel, dim3 grid, int threads, void** arguments,
     if (error == cudaSuccess) return;
     (void)cudaGetLastError();
     throw std::runtime_error(std::string("cannot launch a kernel: ") + cudaGetErrorString(error));
+}
+
+inline int count_multiprocessors()
+{
+    int device = 0, count = 1;
+    cudaGetDevice(&device), cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+    return count;
 }
 
 #endif

@@ -20,7 +20,7 @@ struct ProductShape {
     // The GPU ends such a product before torch has dispatched the next. For longer ones, torch may know a better library.
     bool is_brief() const
     {
-        return rows && inputs && outputs && stacked && inputs * outputs <= 1 << 25 && 1e-9 * rows * inputs * outputs * stacked < 4;
+        return rows && inputs && outputs && stacked && inputs * outputs <= 1 << 26 && 1e-9 * rows * inputs * outputs * stacked < 16;
     }
 };
 

@@ -5,9 +5,11 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/hip/HIPStream.h>
 #include <hip/hip_fp16.h>
+
+#include <forward_list>
 
 #include "../kernels/types.h"
 #include "torch_ops.h"
@@ -18,6 +20,7 @@ using at::ScalarType;
 using at::Tensor;
 
 constexpr int kVectorBytes = 16;
+inline const Tensor kAbsent;
 
 template <typename T>
 constexpr ScalarType dtype_of = std::is_same_v<T, float>    ? at::kFloat
@@ -40,11 +43,6 @@ inline kernels::Array array(const Tensor& tensor) { return {data(tensor), type_o
 
 inline bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data_ptr()) % kVectorBytes == 0; }
 
-inline Tensor aligned(const Tensor& tensor)
-{
-    return tensor.is_contiguous() && is_aligned(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
-}
-
 // As `as_strided`, from the tensor's own start. Torch's dispatcher would take a fifth of a small call's time for each.
 inline Tensor view_of(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset = 0)
 {
@@ -62,11 +60,13 @@ inline Tensor empty_on_gpu(at::IntArrayRef sizes, ScalarType dtype)
 }
 
 // Finishes an in-place call whose kernel may have worked on an aligned copy.
-inline Tensor write_back(const Tensor& target, const Tensor& computed)
+inline const Tensor& write_back(const Tensor& target, const Tensor& computed)
 {
-    return target.is_same(computed) ? target : target.copy_(computed);
+    if (!target.is_same(computed)) target.copy_(computed);
+    return target;
 }
 
+// It lends tensors out by reference: counting their owners would be most of its work.
 class Call {
 public:
     // `lead` is the call's first tensor. It sets the device, and the shape that others are held to.
@@ -80,6 +80,7 @@ public:
     }
 
     Call(const char* function, const Tensor& lead) : Call(function, lead, lead.scalar_type()) {}
+    template <typename... Rest> Call(const char*, Tensor&&, Rest...) = delete;
 
     template <typename... Parts> void require(bool holds, const Parts&... complaint) const
     {
@@ -109,23 +110,29 @@ public:
 
     const Tensor& check(const Tensor& tensor, const char* name) const { return check(tensor, name, dtype_); }
 
-    Tensor shaped(const Tensor& tensor, const char* name, at::IntArrayRef sizes) const
+    // The tensor, or a copy that lasts as long as this call.
+    const Tensor& aligned(const Tensor& tensor) const
+    {
+        return tensor.is_contiguous() && is_aligned(tensor) ? tensor : copies_.emplace_front(tensor.clone(at::MemoryFormat::Contiguous));
+    }
+
+    const Tensor& shaped(const Tensor& tensor, const char* name, at::IntArrayRef sizes) const
     {
         require(tensor.sizes() == sizes, name, " must have shape ", sizes, ", not ", tensor.sizes());
         return aligned(check(tensor, name));
     }
 
-    Tensor input() const { return like_input(lead_, "input"); }
-    Tensor like_input(const Tensor& tensor, const char* name) const { return shaped(tensor, name, lead_.sizes()); }
+    const Tensor& input() const { return aligned(check(lead_, "input")); }
+    const Tensor& like_input(const Tensor& tensor, const char* name) const { return shaped(tensor, name, lead_.sizes()); }
 
     // It keeps its shape.
-    Tensor vector(const Tensor& tensor, const char* name, int64_t length) const
+    const Tensor& vector(const Tensor& tensor, const char* name, int64_t length) const
     {
         require(tensor.numel() == length, name, " must have ", length, " elements, not ", tensor.numel());
         return aligned(check(tensor, name));
     }
 
-    Tensor per_column(const Tensor& tensor, const char* name) const { return vector(tensor, name, width()); }
+    const Tensor& per_column(const Tensor& tensor, const char* name) const { return vector(tensor, name, width()); }
 
 private:
     // Out of line, as it is most of the code that the compiler would otherwise work through.
@@ -135,11 +142,11 @@ private:
     }
 
     const char* function_;
-    Tensor lead_;
+    const Tensor& lead_;
     ScalarType dtype_;
     c10::OptionalDeviceGuard device_;
-    c10::NoGradGuard no_grad_;
-    c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+    c10::impl::ExcludeDispatchKeyGuard plain_operators_{c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+    mutable std::forward_list<Tensor> copies_;
 };
 
 // Makes `Typed<f>::call<T>` out of `f(dtype, ...)`, for DeepSpeed's `*_fp32`, `*_fp16` and `*_bf16` names.

@@ -14,12 +14,12 @@ inline kernels::Rows rows_of(const Tensor& tensor)
 }
 
 struct NormTensors {
-    Tensor output, sum_output, input, residual, bias, gamma, beta;
+    const Tensor &sum_output = kAbsent, &input, &residual = kAbsent, &bias = kAbsent, &gamma, &beta = kAbsent;
 };
 
-inline void run_norm(const NormTensors& t, float epsilon)
+inline void run_norm(const Tensor& output, const NormTensors& t, float epsilon)
 {
-    launch(kernels::RowNorm{rows_of(t.input), data(t.output), data(t.sum_output), data(t.input), data(t.residual), data(t.bias),
+    launch(kernels::RowNorm{rows_of(t.input), data(output), data(t.sum_output), data(t.input), data(t.residual), data(t.bias),
                             data(t.gamma), data(t.beta), epsilon},
            stream());
 }

@@ -70,10 +70,16 @@ print(error(fast(ids.cuda())[0], plain(ids)[0]))
     assert float(without("injected-layers", OLDEST, code).stdout.split()[-1]) > 0.05
 
 
-def test_llama_fails_its_trial_without_the_residual_fix():
-    assert (
-        "layers differ from its own" in without("llama-residual", NEWEST, "pair('llama', num_key_value_heads=4)").stderr
-    )
+def test_deepspeeds_own_llama_layer_is_wrong_without_the_residual_fix():
+    code = """
+plain, fast = pair("llama", num_key_value_heads=4)
+layer, x = fast.model.layers[0], torch.randn(1, 5, plain.config.hidden_size).cuda()
+attended, block = torch.randn_like(x), plain.model.layers[0].cuda()
+wanted = x + attended + block.mlp(block.post_attention_layernorm(x + attended))
+print(error(layer.mlp(attended, x, None, None), wanted.cpu()))
+"""
+    assert float(without("llama-residual", NEWEST, code).stdout.split()[-1]) > 0.05
+    assert float(run_in_models(NEWEST, code, DS_ROCM_COMPAT_FUSED=0).stdout.split()[-1]) < 1e-4
 
 
 def test_the_residual_fix_needs_no_source_text():

@@ -22,7 +22,7 @@ inline void moe_gemm(Tensor& output, Tensor& input, Tensor& weights, std::option
     call.require(ends.numel() == experts, "total_rows_before_expert must have ", experts, " elements");
     const kernels::Activation activation = v2::activation_of(call, activation_type, false);
     const Tensor x = call.input(), result = call.shaped(output, "output", {rows, outputs}),
-                 matrices = aligned(call.check(weights, "weights"));
+                 matrices = call.aligned(call.check(weights, "weights"));
     const Tensor added = biases ? call.vector(*biases, "biases", experts * outputs) : Tensor();
     const Tensor bounds = call.check(ends, "total_rows_before_expert", at::kLong).contiguous();
     if (!rows) return;

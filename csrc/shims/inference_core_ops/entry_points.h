@@ -8,34 +8,34 @@ namespace ds_rocm_compat::core_ops {
 
 using Optional = std::optional<Tensor>;
 
-inline void normalise(const char* function, Tensor& output, const Optional& sum_output, Tensor& input, const Optional& residual,
-                      Tensor& gamma, const Optional& beta, float epsilon)
+inline void normalise(const char* function, Tensor& output, const Tensor* sum_output, Tensor& input, const Tensor* residual, Tensor& gamma,
+                      const Tensor* beta, float epsilon)
 {
     const Call call(function, input);
-    const NormTensors t{.output = call.like_input(output, "output"),
-                        .sum_output = sum_output ? call.like_input(*sum_output, "the residual output") : Tensor(),
+    const Tensor& result = call.like_input(output, "output");
+    const NormTensors t{.sum_output = sum_output ? call.like_input(*sum_output, "the residual output") : kAbsent,
                         .input = call.input(),
-                        .residual = residual ? call.like_input(*residual, "residual") : Tensor(),
+                        .residual = residual ? call.like_input(*residual, "residual") : kAbsent,
                         .gamma = call.per_column(gamma, "gamma"),
-                        .beta = beta ? call.per_column(*beta, "beta") : Tensor()};
-    run_norm(t, epsilon);
-    write_back(output, t.output);
+                        .beta = beta ? call.per_column(*beta, "beta") : kAbsent};
+    run_norm(result, t, epsilon);
+    write_back(output, result);
     if (sum_output) write_back(*sum_output, t.sum_output);
 }
 
 inline void layer_norm(Tensor& output, Tensor& input, Tensor& gamma, Tensor& beta, float epsilon)
 {
-    normalise("layer_norm", output, {}, input, {}, gamma, beta, epsilon);
+    normalise("layer_norm", output, {}, input, {}, gamma, &beta, epsilon);
 }
 
 inline void post_layer_norm(Tensor& output, Tensor& input, Tensor& residual, Tensor& gamma, Tensor& beta, float epsilon)
 {
-    normalise("post_layer_norm", output, {}, input, residual, gamma, beta, epsilon);
+    normalise("post_layer_norm", output, {}, input, &residual, gamma, &beta, epsilon);
 }
 
 inline void pre_layer_norm(Tensor& sum_output, Tensor& output, Tensor& input, Tensor& residual, Tensor& gamma, Tensor& beta, float epsilon)
 {
-    normalise("pre_layer_norm", output, sum_output, input, residual, gamma, beta, epsilon);
+    normalise("pre_layer_norm", output, &sum_output, input, &residual, gamma, &beta, epsilon);
 }
 
 inline void rms_norm(Tensor& output, Tensor& input, Tensor& gamma, float epsilon)
@@ -45,14 +45,14 @@ inline void rms_norm(Tensor& output, Tensor& input, Tensor& gamma, float epsilon
 
 inline void rms_pre_norm(Tensor& output, Tensor& sum_output, Tensor& input, Tensor& residual, Tensor& gamma, float epsilon)
 {
-    normalise("rms_pre_norm", output, sum_output, input, residual, gamma, {}, epsilon);
+    normalise("rms_pre_norm", output, &sum_output, input, &residual, gamma, {}, epsilon);
 }
 
 inline void bias_activation(Tensor& input, Optional& bias, int type)
 {
     const Call call("bias_activation", input);
-    const Tensor values = call.input();
-    activate_in_place(values, bias ? call.per_column(*bias, "bias") : Tensor(), v2::activation_of(call, type, false));
+    const Tensor& values = call.input();
+    activate_in_place(values, bias ? call.per_column(*bias, "bias") : kAbsent, v2::activation_of(call, type, false));
     write_back(input, values);
 }
 
@@ -61,8 +61,8 @@ inline void gated_activation(Tensor& output, Tensor& input, Optional& bias, int 
 {
     const Call call("gated_activation", input);
     call.require(call.width() % 2 == 0, "the width must be even, not ", call.width());
-    const Tensor result = call.shaped(output, "output", with_width(input, call.width() / 2));
-    run_gate(result, call.input(), bias ? call.per_column(*bias, "bias") : Tensor(), v2::activation_of(call, type, true), true);
+    const Tensor& result = call.shaped(output, "output", with_width(input, call.width() / 2));
+    run_gate(result, call.input(), bias ? call.per_column(*bias, "bias") : kAbsent, v2::activation_of(call, type, true), true);
     write_back(output, result);
 }
 
@@ -73,14 +73,14 @@ inline void multiply(const char* function, Tensor& output, const Tensor& input, 
     const Call call(function, input);
     call.require(weights.dim() >= 2 && weights.size(-1) == call.width(), "weights of shape ", weights.sizes(), " do not fit rows of ",
                  call.width());
-    Tensor result = call.shaped(output, "output", with_width(input, weights.size(-2)));
+    const Tensor& result = call.shaped(output, "output", with_width(input, weights.size(-2)));
     call.check(weights, "weights");
     if (weights.dim() == 2) {
         ds_rocm_compat::multiply(result, call.input(), weights, true);
     } else {
         call.require(input.dim() == 4 && weights.dim() == 4 && input.sizes().slice(0, 2) == weights.sizes().slice(0, 2),
                      "weights of shape ", weights.sizes(), " do not fit an input of shape ", input.sizes());
-        multiply_matrices(result, {call.input()}, {aligned(weights), true},
+        multiply_matrices(result, {call.input()}, {call.aligned(weights), true},
                           {input.size(2), input.size(3), weights.size(2), input.size(0) * input.size(1)});
     }
     write_back(output, result);

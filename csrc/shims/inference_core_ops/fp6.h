@@ -39,7 +39,7 @@ inline void cuda_wf6af16_linear(Tensor& output, Tensor& input, Tensor& last_word
     require_shape(call, outputs, inputs);
     const auto sized = [&](const Tensor& tensor, const char* name, ScalarType dtype, int64_t count) {
         call.require(tensor.numel() == count, name, " must have ", count, " elements, not ", tensor.numel());
-        return aligned(call.check(tensor, name, dtype));
+        return call.aligned(call.check(tensor, name, dtype));
     };
     const int64_t count = int64_t(outputs) * inputs;
     const Tensor held[] = {sized(words, "weights_4bit", at::kByte, count / 2), sized(last_words, "weights_2bit", at::kByte, count / 4),

@@ -32,7 +32,7 @@ struct Given {
         check_format(call, elements, groups, bits);
         call.require(given.numel() == count, groups, " groups need ", count, " parameters, not ", given.numel());
         call.require(elements / groups <= INT32_MAX, "the groups are too large");
-        codes = aligned(call.check(input, "input", at::kChar)), parameters = aligned(call.check(given, "params", at::kFloat));
+        codes = call.aligned(call.check(input, "input", at::kChar)), parameters = call.aligned(call.check(given, "params", at::kFloat));
         layout = {pointer<int8_t>(codes), pointer<float>(parameters), bits, type == Type::Symmetric, elements / groups};
     }
 };
@@ -75,7 +75,7 @@ template <int bits> Tensor dequantize_unsigned(Tensor& input, Tensor& scales, Te
     const Call call("dequantize_to_half", input, at::kHalf);
     call.require(groups > 0 && size > 0 && input.numel() * 8 == int64_t(groups) * size * bits, input.numel(), " bytes are not ", groups,
                  " groups of ", size);
-    Tensor codes = aligned(call.check(input, "input", at::kByte));
+    Tensor codes = call.aligned(call.check(input, "input", at::kByte));
     Tensor scale = call.vector(scales, "scale", groups), minimum = call.vector(minima, "min_value", groups);
     const auto upstream = bits == 4 ? ::dequantize_int4_to_half_experimental : ::dequantize_int8_to_half_experimental;
     if (groups >= 32 && input.numel() < INT32_MAX / 2 && call.vectorises(size)) return upstream(codes, scale, minimum, groups, size);

@@ -23,10 +23,10 @@ inline void check_range(const Call& call, const Tensor& indices, int64_t tokens)
     if (!indices.is_inference()) {
         thread_local c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> checked(Tensor().getIntrusivePtr());
         thread_local std::tuple<int64_t, int64_t, void*> state;
-        const Tensor all(indices.is_view() ? indices._base() : indices);
-        const auto now = std::tuple(all._version(), tokens, data(all));
+        const at::TensorBase& all = indices.is_view() ? indices._base() : indices;
+        const auto now = std::tuple(all._version(), tokens, all.data_ptr());
         if (checked._unsafe_get_target() == all.unsafeGetTensorImpl() && state == now) return;
-        if (all.scalar_type() == indices.scalar_type() && in_range(all)) {
+        if (all.scalar_type() == indices.scalar_type() && in_range(Tensor(all))) {
             checked = all.getIntrusivePtr(), state = now;
             return;
         }

@@ -14,10 +14,11 @@ inline Tensor channels_last(const Tensor& t)
 
 inline Tensor add(const Tensor& input, const Tensor& bias, const Tensor& other, const Tensor& other_bias)
 {
-    const Call call("nhwc_bias_add", channels_last(input));
-    const Tensor values = call.input(), added = call.per_column(bias, "bias"), sum = call.empty(values.sizes());
+    const Tensor pixels = channels_last(input);
+    const Call call("nhwc_bias_add", pixels);
+    const Tensor &values = call.input(), &added = call.per_column(bias, "bias"), sum = call.empty(values.sizes());
     const Tensor more = other.defined() ? call.like_input(channels_last(other), "other") : other;
-    const Tensor more_added = other_bias.defined() ? call.per_column(other_bias, "other_bias") : other_bias;
+    const Tensor& more_added = other_bias.defined() ? call.per_column(other_bias, "other_bias") : other_bias;
     launch(kernels::Mix{rows_of(sum), data(sum), {{data(values)}, {data(more)}}, {data(added), data(more_added)}}, stream());
     return input.dim() == 4 ? view_of(sum, input.sizes(), {sum.stride(0), 1, sum.stride(1), sum.stride(2)}) : sum;
 }

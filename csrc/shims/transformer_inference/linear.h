@@ -16,8 +16,8 @@ inline Tensor dequantize(ScalarType dtype, Tensor& weight, Tensor& scales, int g
     call.require(groups > 0 && weight.size(0) % groups == 0, "the ", weight.size(0), " rows must divide into ", groups, " groups");
     call.require(scales.numel() >= groups, "there must be ", groups, " scales, not ", scales.numel());
     call.require(weight.numel() / groups <= INT32_MAX, "the groups are too large");
-    const Tensor codes = aligned(call.check(weight, "weight", at::kChar)), steps = aligned(call.check(scales, "q_scale", at::kFloat)),
-                 output = call.empty(weight.sizes());
+    const Tensor codes = call.aligned(call.check(weight, "weight", at::kChar)),
+                 steps = call.aligned(call.check(scales, "q_scale", at::kFloat)), output = call.empty(weight.sizes());
     kernels::decode({pointer<int8_t>(codes), pointer<float>(steps), 8, true, weight.numel() / groups}, groups, array(output), stream());
     return output;
 }
@@ -35,7 +35,7 @@ inline Tensor project(const Call& call, const Tensor& input, const Weight& weigh
                                          : call.check(weight.values, "weight");
     const bool transposed = weight.is_int8 || weight.transposed;
     call.require(matrix.size(transposed) == input.size(-1), "a weight of shape ", matrix.sizes(), " does not fit rows of ", input.size(-1));
-    const Tensor output = call.empty(with_width(input, matrix.size(!transposed)));
+    Tensor output = call.empty(with_width(input, matrix.size(!transposed)));
     multiply(output, call.check(input, "input"), matrix, transposed, bias.defined() ? call.vector(bias, "bias", output.size(-1)) : bias,
              activation);
     return output;
@@ -53,7 +53,7 @@ inline std::vector<Tensor> qkv_gemm(ScalarType dtype, Tensor& input, Tensor& wei
 {
     const Call call("qkv_gemm", input, dtype);
     const Tensor normed = inference::layer_norm(input, gamma, beta, epsilon);
-    return {project(call, normed, {weight, scales, is_int8, transposed}, add_bias ? bias : Tensor()), normed};
+    return {project(call, normed, {weight, scales, is_int8, transposed}, add_bias ? bias : kAbsent), normed};
 }
 
 inline std::vector<Tensor> rms_qkv_gemm(ScalarType dtype, Tensor& input, Tensor& weight, Tensor& scales, Tensor& gamma, float epsilon,
@@ -88,7 +88,7 @@ inline std::vector<Tensor> rms_mlp_gemm(ScalarType dtype, Tensor& input, Tensor&
                                         bool transposed)
 {
     const Call call("rms_mlp_gemm", input, dtype);
-    const Tensor sum = call.like_input(residual, "residual");
+    const Tensor& sum = call.like_input(residual, "residual");
     const Tensor normed =
         normalise(call, {.sum_output = sum, .input = call.input(), .residual = sum, .gamma = call.per_column(gamma, "gamma")}, epsilon);
     return {feed_forward(call, normed, {up, up_scales, is_int8, transposed}, {}, activation, {down, down_scales, is_int8, transposed}),

@@ -141,6 +141,15 @@ int hipLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, s
     return Success;
 }
 
+// As many as an MI300X has, or a Radeon 7900 XTX.
+int hipDeviceGetAttribute(int* value, int attribute, int device)
+{
+    constexpr int kMultiprocessorCount = 63;
+    if (attribute != kMultiprocessorCount) return fail(NotSupported);
+    *value = gpus().at(device)[3] == '9' ? 304 : 48;
+    return Success;
+}
+
 int hipGetLastError() { return std::exchange(last_error, Success); }
 int hipPeekAtLastError() { return last_error; }
 

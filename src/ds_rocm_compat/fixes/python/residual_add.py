@@ -1,6 +1,6 @@
 """Adds Llama's attention output to the residual once, where DeepSpeed 0.15.2 and later add it twice.
 
-Without it: wrong logits from every model with RMS norm.
+Without it: wrong results for a program that builds DeepSpeed's Llama layer itself.
 """
 
 from __future__ import annotations

@@ -22,7 +22,8 @@ def _chosen(t: Trial, *shape: int, of: int) -> torch.Tensor:
 )
 def token_sort(t: Trial, kept: int, tokens: int) -> None:
     indices = _chosen(t, 2, 2, kept, of=tokens)
-    t.expect(t.call(indices, tokens), indices.sort().values)
+    for given in (indices, indices // 3):  # the second has repeats
+        t.expect(t.call(given, tokens), given.sort().values, slack=0)
 
 
 @check("random_ltd", "token_gather", CHANNELS)
