@@ -11,10 +11,11 @@ sys.path[:0] = [str(Path(__file__).parent.parent / folder) for folder in ("src",
 from sources import installed_ops, unpack_deepspeed  # noqa: E402
 from stacks import FUSED, NEWEST  # noqa: E402
 
-from ds_rocm_compat.ops import CORE, EXPERTS, OPS, RAGGED  # noqa: E402
+from ds_rocm_compat.ops import CORE, EXPERTS, INFERENCE, OPS, RAGGED  # noqa: E402
 
 STOCK = NEWEST.but(stock=True)
-NOT_IN_STOCK = (CORE, RAGGED, EXPERTS, "fp_quantizer")
+# Its setup.py cannot build these on ROCm.
+NOT_IN_STOCK = (INFERENCE, CORE, RAGGED, EXPERTS, "fp_quantizer")
 # DeepSpeed's switches are named after the ops, but for these.
 SWITCHES = {"async_io": "AIO"}
 

@@ -7,26 +7,33 @@ namespace {
 
 constexpr int64_t rows_of(const Copy& c) { return int64_t(c.sizes[0]) * c.sizes[1] * c.sizes[2] * c.sizes[3]; }
 
-template <typename Unit> DS_INLINE void copy_unit(const Copy& c, const Cell& cell)
+// That a thread takes. Finding their row is most of the work for small ones.
+template <typename Unit> constexpr int kUnitsEach = sizeof(Unit) < sizeof(platform::Bytes16) ? 8 : 1;
+
+template <typename Unit> DS_INLINE void copy_part(const Copy& c, const Cell& cell, int apart)
 {
     const uint32_t matrix = uint32_t(cell.row) / c.sizes[3], outer = matrix / c.sizes[2];
-    int row = uint32_t(cell.row) % c.sizes[3], column = cell.column;
-    Unit unit = {};
-    if (row < c.rows && column < c.columns) {
-        if (c.picks) row = c.picks[cell.row], column = c.picks[int64_t(matrix) * c.sizes[3] + column];
-        const int64_t start = outer / c.sizes[1] * c.strides[0] + outer % c.sizes[1] * c.strides[1] + matrix % c.sizes[2] * c.strides[2];
-        unit = static_cast<const Unit*>(c.from)[start + row * c.strides[3] + column * c.strides[4]];
-    }
-    static_cast<Unit*>(c.to)[cell.row * c.sizes[4] + cell.column] = unit;
+    const int row = c.picks ? c.picks[cell.row] : uint32_t(cell.row) % c.sizes[3];
+    const Unit* from = static_cast<const Unit*>(c.from) + outer / c.sizes[1] * c.strides[0] + outer % c.sizes[1] * c.strides[1] +
+                       matrix % c.sizes[2] * c.strides[2] + row * c.strides[3];
+    Unit units[kUnitsEach<Unit>] = {};
+#pragma unroll
+    for (int i = 0, column = cell.column; i < kUnitsEach<Unit>; i++, column += apart)
+        if ((c.picks || row < c.rows) && column < c.columns)
+            units[i] = from[(c.picks ? c.picks[int64_t(matrix) * c.sizes[3] + column] : column) * c.strides[4]];
+#pragma unroll
+    for (int i = 0, column = cell.column; i < kUnitsEach<Unit>; i++, column += apart)
+        if (column < c.sizes[4]) static_cast<Unit*>(c.to)[cell.row * c.sizes[4] + column] = units[i];
 }
 
 // The rows of each copy follow those of the one before.
 template <typename Unit> __global__ __launch_bounds__(Cell::kThreads) void copy_units(Copies copies)
 {
-    Cell cell(copies.each[0].sizes[4]);
+    const int threads_in_row = ceil_div(copies.each[0].sizes[4], kUnitsEach<Unit>);
+    Cell cell(threads_in_row);
 #pragma unroll
     for (const Copy& c : copies.each) {
-        if (cell.row >= 0 && cell.row < rows_of(c)) copy_unit<Unit>(c, cell);
+        if (cell.row >= 0 && cell.row < rows_of(c)) copy_part<Unit>(c, cell, threads_in_row);
         cell.row -= rows_of(c);
     }
 }
@@ -52,13 +59,18 @@ bool widen_units(Copies& copies)
 void launch(const Copies& given, Stream stream)
 {
     Copies copies = given;
-    const auto& [first, second, third] = copies.each;
-    const auto kernel = widen_units(copies)       ? copy_units<platform::Bytes16>
-                        : first.element_size == 1 ? copy_units<uint8_t>
-                        : first.element_size == 2 ? copy_units<uint16_t>
-                        : first.element_size == 4 ? copy_units<uint32_t>
-                                                  : copy_units<uint64_t>;
-    Cell::launch(kernel, rows_of(first) + rows_of(second) + rows_of(third), first.sizes[4], stream, copies);
+    const auto with = [&](auto unit) {
+        using Unit = decltype(unit);
+        const Copy* c = copies.each;
+        Cell::launch(copy_units<Unit>, rows_of(c[0]) + rows_of(c[1]) + rows_of(c[2]), ceil_div(c->sizes[4], kUnitsEach<Unit>), stream,
+                     copies);
+    };
+    const int size = copies.each[0].element_size;
+    if (widen_units(copies)) with(platform::Bytes16());
+    else if (size == 1) with(uint8_t());
+    else if (size == 2) with(uint16_t());
+    else if (size == 4) with(uint32_t());
+    else with(uint64_t());
 }
 
 }  // namespace ds_rocm_compat::kernels

@@ -112,8 +112,8 @@ DS_INLINE float activate(Activation activation, float x)
     if (activation == Activation::Relu) return x < 0 ? 0 : x;
     if (activation == Activation::Gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
     // (1 + tanh y) / 2 is the sigmoid of 2 y.
-    const float gate = activation == Activation::Silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-    return x * platform::reciprocal(1 + __expf(-gate));
+    const float gate = activation == Activation::Silu ? x : x * (1.59576912f + 0.0713548163f * x * x);
+    return x * platform::reciprocal(1 + platform::exponential(-gate));
 }
 
 // For the engine, which has only the 16-bit types.

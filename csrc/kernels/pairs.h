@@ -6,6 +6,12 @@
 
 namespace ds_rocm_compat::kernels {
 
+DS_INLINE void turn_pair(float cosine, float sine, float& a, float& b)
+{
+    const float turned = a * cosine - b * sine;
+    b = b * cosine + a * sine, a = turned;
+}
+
 struct Pair {
     int first, second;
     bool turns;
@@ -23,9 +29,7 @@ struct Pair {
 
     DS_INLINE void turn(float& a, float& b) const
     {
-        if (!turns) return;
-        const float turned = a * cosine - b * sine;
-        b = b * cosine + a * sine, a = turned;
+        if (turns) turn_pair(cosine, sine, a, b);
     }
 };
 

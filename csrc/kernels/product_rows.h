@@ -11,8 +11,8 @@ constexpr int kEnoughBlocks = 4096;
 
 template <int R> constexpr int kDepth = R == 1 ? 2 : 1;  // loads in flight, for each row
 
-// A row of weights, read V at a time.
-template <typename W, int V, bool kNorm = true> struct PlainRow {
+// A row of weights, read V at a time. `kStreams`: so much else is read before its next use that no cache should keep it.
+template <typename W, int V, bool kNorm = true, bool kStreams = true> struct PlainRow {
     using Weights = Pack<W, V>;
     using Gain = W;
     static constexpr int kSize = V;
@@ -23,7 +23,7 @@ template <typename W, int V, bool kNorm = true> struct PlainRow {
     {
         data = static_cast<const W*>(matrix) + int64_t(row) * linear.inputs;
     }
-    template <bool kOnce> DS_INLINE void load(Weights& weights, int k) const { weights.template load<kOnce>(data + k); }
+    template <bool kOnce> DS_INLINE void load(Weights& weights, int k) const { weights.template load<kOnce && kStreams>(data + k); }
     static DS_INLINE float scale(const Linear&, int) { return 1; }
 };
 

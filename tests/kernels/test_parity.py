@@ -60,13 +60,13 @@ def test_nvidia_only_ops_say_why(stack):
 
 # For each fix: a stack and op on which `verify` fails without it, and the case or the error that it reports then.
 SYMPTOMS = {fix.id: (NEWEST, fix.ops[0], fix.case) for fix in FIXES if fix.case} | {
-    "compat-header": (OLDEST, "inference_core_ops", "error: "),
+    "compat-header": (OLDEST, "quantizer", "error: "),
     "warp-32": (OLDEST, "quantizer", "Tile size"),
     "hipblas-calls": (OLDEST, "transformer_inference", "pt_binding.cpp failed"),
     "hipblas-types": (LATEST, "inference_core_ops", "hipblasDatatype_t"),
     "hipify-names": (OLDEST, "inference_core_ops", "cuda_bf16.h"),
     "ragged-entry-points": (NEWEST, "ragged_device_ops", "failed"),
-    "experts-entry-points": (NEWEST, "cutlass_ops", "failed"),
+    "experts-entry-points": (NEWEST, "cutlass_ops", "undefined symbol"),
     "short-block-reduction": (CLUSTER, "quantizer", "size=256"),
     "fp6-kernels": (NEWEST, "inference_core_ops", "linear_kernels"),
     "half-infinities": (CLUSTER, "quantizer", '"status": "wrong"'),
