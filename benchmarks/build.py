@@ -15,7 +15,7 @@ from ds_rocm_compat.ops import CORE, EXPERTS, INFERENCE, OPS, RAGGED  # noqa: E4
 
 STOCK = NEWEST.but(stock=True)
 # Its setup.py cannot build these on ROCm.
-NOT_IN_STOCK = (INFERENCE, CORE, RAGGED, EXPERTS, "fp_quantizer")
+NOT_IN_STOCK = (INFERENCE, CORE, RAGGED, EXPERTS, "fp_quantizer", "ragged_ops")
 # DeepSpeed's switches are named after the ops, but for these.
 SWITCHES = {"async_io": "AIO"}
 

@@ -8,7 +8,7 @@ namespace {
 constexpr int64_t rows_of(const Copy& c) { return int64_t(c.sizes[0]) * c.sizes[1] * c.sizes[2] * c.sizes[3]; }
 
 // That a thread takes. Finding their row is most of the work for small ones.
-template <typename Unit> constexpr int kUnitsEach = sizeof(Unit) < sizeof(platform::Bytes16) ? 8 : 1;
+template <typename Unit> constexpr int kUnitsEach = sizeof(Unit) < sizeof(platform::Bytes16) ? 4 : 1;
 
 template <typename Unit> DS_INLINE void copy_part(const Copy& c, const Cell& cell, int apart)
 {

@@ -8,8 +8,10 @@ from ..fixes.catalog import FIXES
 from ..fixes.edits import Draft, Outcome, Unrecognised
 from ..fixes.fix import Fix
 from ..messages import CompatError
-from ..sources import Op
+from ..sources import OURS, Op
 from ..system.stack import TESTED, Stack
+
+JOINED = "our_kernels.hip"
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,16 @@ def make_plan(stack: Stack, op: Op) -> Plan:
         for name in fix.requires.split():
             assert name in outcomes or not fixes[name].concerns(op), f"{fix.id} must come after {name}"
         outcomes[fix.id] = _apply(fix, draft, op)
+    if not op.is_ours:
+        _join_our_kernels(draft)
     return Plan(op, draft, outcomes)
+
+
+def _join_our_kernels(draft: Draft) -> None:
+    """Most of a small file's time goes to HIP's headers. Together they still end before the binding does."""
+    if ours := [source for source in draft.sources if source.startswith(OURS)]:
+        draft.files[JOINED] = "".join(f'#include "{source}"\n' for source in ours)
+        draft.sources = [*(source for source in draft.sources if source not in ours), JOINED]
 
 
 def _apply(fix: Fix, draft: Draft, op: Op) -> Outcome:
