@@ -125,7 +125,7 @@ def finish(process, status=0):
 
 
 def last_json(result):
-    return json.loads([line for line in result.stdout.splitlines() if line.startswith(("{", "[{", '["'))][-1])
+    return json.loads([line for line in result.stdout.splitlines() if line.startswith(("{", "[{", "[[", '["'))][-1])
 
 
 def linked_copy(source, target, *without):
