@@ -17,13 +17,15 @@ from ds_rocm_compat.cli.timing import Work
 SIZES = {"num_hidden_layers": 12, "vocab_size": 8192, "max_position_embeddings": 2048}
 WIDE = {**SIZES, "hidden_size": 2048, "num_attention_heads": 32}
 GPT2 = {**gpt2(24, 1024, 16, 8192), "max_position_embeddings": 2048}
+LLAMA = decoder("llama", 12, 2560, 6912, 20, 20, 8192)
 # Each model, and whether it may take the fused route.
 MODELS = {
     "gpt2 fused": (GPT2, True),
     "gpt2 layers": (GPT2, False),
     "opt": ({**WIDE, "model_type": "opt", "ffn_dim": 8192}, True),
     "gptj": ({**gpt2(8, 4096, 16, 8192), "model_type": "gptj", "max_position_embeddings": 2048}, True),
-    "llama layers": (decoder("llama", 12, 2560, 6912, 20, 20, 8192), False),
+    "llama fused": (LLAMA, True),
+    "llama layers": (LLAMA, False),
     "bert": ({**SIZES, "model_type": "bert"}, True),
     "untouched": ({**decoder("gemma", 12, 1024, 4096, 8, 1, 8192), "head_dim": 128}, True),
 }

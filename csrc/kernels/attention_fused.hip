@@ -45,7 +45,28 @@ template <typename T> struct FusedText : attention::FlatText<Attention, T, float
     }
 };
 
+// A warp takes one head of one token.
+template <typename T> __global__ __launch_bounds__(attention::kThreads) void place_prompt_heads(Attention a, int tokens, T* queries)
+{
+    const int row = blockIdx.x, which = blockIdx.y * attention::kWarps + threadIdx.x / kWarp, key = which - a.heads.queries;
+    if (key >= 2 * a.heads.keys) return;
+    const bool is_query = key < 0, is_key = !is_query && key < a.heads.keys;
+    const FusedText<T> token(a, row, 0, 0), text(a, row / tokens, is_query ? 0 : key % a.heads.keys, 0);
+    T* target = is_query ? queries + (int64_t(row) * a.heads.queries + which) * a.heads.padded_size()
+                         : (is_key ? text.keys : text.values) + text.offset(a, text.end + row % tokens);
+    token.prepare(a, which, is_query, is_key, [&](int i, float element) { assign(target[i], element); });
+}
+
 }  // namespace
+
+void place_prompt(const Attention& a, int tokens, void* queries, Stream stream)
+{
+    const dim3 grid(a.batch, ceil_div(a.heads.queries + 2 * a.heads.keys, attention::kWarps));
+    dispatch(a.cache.type, [&](auto element) {
+        using T = decltype(element);
+        platform::launch(place_prompt_heads<T>, grid, attention::kThreads, 0, stream, a, tokens, static_cast<T*>(queries));
+    });
+}
 
 void attend(const Attention& a, Stream stream)
 {

@@ -28,8 +28,11 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 def compare(plain, fast, batch=1, dtype=torch.float32, length=9, **settings):
-    ids = tokens(batch, length)
-    with fused_steps(at_least=length - 6):
+    ids, mask = tokens(batch, length), settings.get("mask")
+    for made in (plain, fast):  # proves the kernels for the prompt
+        call(made, ids[:, :5], attention_mask=None if mask is None else mask[:, :5])
+    window = getattr(plain.config, "sliding_window", None) or 6
+    with fused_steps(at_least=length - 6, prompts=int(window > 5)):
         got = logits(fast, ids, **settings)
     assert_close(got, logits(plain, ids, **settings), dtype)
 

@@ -43,7 +43,7 @@ def proved(family, **settings):
 
 def assert_same(plain, fast, fused=True, dtype=torch.float32):
     ids = tokens(1, 8)
-    with fused_steps(at_least=2) if fused else fused_steps(exactly=0):
+    with fused_steps(at_least=2) if fused else fused_steps(exactly=0, prompts=0):
         assert_close(logits(fast, ids), logits(plain, ids), dtype)
 
 
@@ -219,7 +219,6 @@ def test_calls_that_the_kernels_do_not_serve(family, capfd):
     with fused_steps(exactly=0):
         attentions = [decode(made, ids, output_attentions=True)[-1].attentions[1] for made in (fast, plain)]
         assert_close(*attentions)
-        assert_close(*(call(made, ids[:, :3], call(made, ids)[1])[0] for made in (fast, plain)))
         with torch.enable_grad():
             assert decode(fast, ids)[-1][0].requires_grad
         decode(fast.train(), ids)
@@ -256,7 +255,10 @@ def test_texts_that_fork_and_take_turns(family):
             for step, parent in enumerate([0, 0, 1, 2, 1, 3, 4, 0, 6, 6, 9, 10]):
                 last, cache = call(made, ids[:, 8 + step, None], fork(caches[parent]))[:2]
                 caches.append(cache), outputs.append(last)
-        outputs.append(call(made, ids[:, :3], caches[-1])[0])  # the model's own code goes on from our views
+        with torch.enable_grad():
+            outputs.append(
+                call(made, ids[:, :3], caches[-1])[0].detach()
+            )  # the model's own code goes on from our views
         results.append(torch.cat(outputs, 1))
     assert_close(*results)
 

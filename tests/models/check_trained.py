@@ -11,8 +11,10 @@ def test_smollm_gives_the_plain_models_tokens(dtype):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer, plain = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name).float()
     ids = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt").input_ids
-    with fused_steps(exactly=3):
-        text = generate(engine_of(plain, dtype), ids)
+    engine = engine_of(plain, dtype)
+    generate(engine, ids[:, :2], steps=1)  # proves the kernels for prompts
+    with fused_steps(exactly=3, prompts=1):
+        text = generate(engine, ids)
     assert text.equal(generate(plain, ids))
     assert "Thursday, Friday" in tokenizer.decode(text[0])
 

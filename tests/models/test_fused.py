@@ -26,7 +26,12 @@ RELEASES = [
 
 @pytest.mark.parametrize("stack", RELEASES, ids=str)
 def test_every_family_however_it_is_used(stack):
-    stack.check("families", "check_ownership.py")
+    stack.check("families", "check_prompts.py", "check_ownership.py")
+
+
+def launches(layers, prompts, tokens):
+    """Each step also has a kernel before the layers, and one after them."""
+    return prompts * (8 * layers + 2) + tokens * (5 * layers + 2)
 
 
 @pytest.mark.parametrize("stack", [*CORNERS, LATEST, *APPS_PINS], ids=str)
@@ -35,7 +40,7 @@ def test_the_example_generates_the_plain_models_tokens(stack):
     result = stack.python(code, CHECKOUT / "examples/generate_like_xtts.py")
     *_, verdict, figures = result.stdout.splitlines()
     assert verdict == "The 32 tokens are the same as those of the plain fp32 model."
-    assert figures == f"0 {31 * (6 * 5 + 2)}"  # tokens, layers, kernels; the first and last steps
+    assert figures == f"0 {launches(layers=6, prompts=1, tokens=31)}"
     assert re.findall("ds-rocm-compat: (.*(?:route|own code).*)", result.stderr) == ["GPT2Model takes the fused route"]
 
 
@@ -63,9 +68,9 @@ def coqui_packages():
 def test_xtts_in_a_spawned_child(transformers):
     report = NEWEST.but(transformers=transformers).script("coqui_child", PYTHONPATH=coqui_packages())
     assert "takes the fused route" in report["output"] and "own code" not in report["output"]
-    for result in (report["inference"], report["inference_stream"]):
+    for result, prompts in ((report["inference"], 2), (report["inference_stream"], 1)):  # one reads the codes again
         assert result["same_codes"] and result["error"] < 1e-3
-        assert result["launches"] == 5 * (2 * 5 + 2) + 6 * 2  # five steps of two layers; six tokens are sampled
+        assert result["launches"] == launches(2, prompts, tokens=5) + 6 * 2  # six tokens are sampled
 
 
 def test_bench_reports_both_models():

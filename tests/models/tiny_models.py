@@ -34,7 +34,8 @@ def model(family, auto=transformers.AutoModelForCausalLM, **settings):
         settings = {"intermediate_size": 136, "num_key_value_heads": 2, **settings}
     names = transformers.CONFIG_MAPPING[family].attribute_map
     sizes = {names.get(name, name): size for name, size in SIZES.items()}
-    made = auto.from_config(transformers.AutoConfig.for_model(family, **{**sizes, **SPECIAL_TOKENS, **settings}))
+    config = transformers.AutoConfig.for_model(family, **{**sizes, **SPECIAL_TOKENS, **settings})
+    made = auto.from_config(config, **{name: settings[name] for name in settings.keys() & {"attn_implementation"}})
     for name, weight in made.named_parameters():
         is_gain = weight.dim() == 1 and name.endswith("weight")
         weight.data = ((torch.randn_like(weight) * 0.12 + is_gain) * 128).round() / 128
@@ -95,15 +96,17 @@ def assert_close(got, wanted, dtype=torch.float32):
 
 
 @contextlib.contextmanager
-def fused_steps(at_least=0, exactly=None):
-    """Counts the steps whose results came from the kernels. One that proves them is not among these."""
+def fused_steps(at_least=0, exactly=None, prompts=None):
+    """Counts the single tokens, and the prompts, whose results came from the kernels. Not those that prove them."""
     run, served, before = Step.run, [], torch.rig_gpu.launch_count()
-    Step.run = lambda *arguments: (run(*arguments), served.append(1))[0]
+    Step.run = lambda step, *arguments: (run(step, *arguments), served.append(step.tokens))[0]
     try:
         yield
     finally:
         Step.run = run
-    assert len(served) >= at_least and exactly in (None, len(served)), f"{len(served)} steps ran on the kernels"
+    steps = served.count(1)
+    assert steps >= at_least and exactly in (None, steps), f"{steps} steps ran on the kernels"
+    assert prompts in (None, len(served) - steps), f"{len(served) - steps} prompts ran on the kernels"
     assert torch.rig_gpu.launch_count() - before >= 5 * len(served)
 
 

@@ -61,9 +61,9 @@ PyObject* make_stack(PyObject* arguments)
 PyObject* scratch_floats(PyObject* arguments)
 {
     PyObject* stack;
-    int batch;
-    unpack(arguments, "Oi", stack, batch);
-    return PyLong_FromLongLong(stack_in(stack).scratch_floats(batch));
+    int rows;
+    unpack(arguments, "Oi", stack, rows);
+    return PyLong_FromLongLong(stack_in(stack).scratch_floats(rows));
 }
 
 PyObject* step(PyObject* arguments)
@@ -71,10 +71,10 @@ PyObject* step(PyObject* arguments)
     PyObject *capsule, *groups, *blas;
     Step s;
     Frequencies& f = s.frequencies;
-    unpack(arguments, "Oii(Ki)(Ki)ppK(KKii)(KifKi)(KiL)OO(Ki)K", capsule, s.batch, s.past_tokens, s.input.data, s.input.type, s.output.data,
-           s.output.type, s.every_layer, s.normalises, s.scratch, s.rotary.cos, s.rotary.sin, s.rotary.type, s.rotary.batch_stride,
-           f.frequencies.data, f.frequencies.type, f.scale, f.positions, f.position_stride, s.mask.data, s.mask.element_size,
-           s.mask.batch_stride, groups, blas, s.operand.data, s.operand.type, s.stream);
+    unpack(arguments, "Oiii(Ki)(Ki)ppK(KKii)(KifKi)(KiL)OO(Ki)KK", capsule, s.batch, s.tokens, s.past_tokens, s.input.data, s.input.type,
+           s.output.data, s.output.type, s.every_layer, s.normalises, s.scratch, s.rotary.cos, s.rotary.sin, s.rotary.type,
+           s.rotary.batch_stride, f.frequencies.data, f.frequencies.type, f.scale, f.positions, f.position_stride, s.mask.data,
+           s.mask.element_size, s.mask.batch_stride, groups, blas, s.operand.data, s.operand.type, s.queries, s.stream);
     s.cache = unpack_list(groups, unpack_group);
     const Stack& stack = stack_in(capsule);
     if (blas == Py_None) {

@@ -1,4 +1,4 @@
-// One token through a stack of decoder layers: five launches for each.
+// New tokens through a stack of decoder layers. One for each text takes five launches a layer.
 #pragma once
 
 #include <algorithm>
@@ -30,7 +30,7 @@ struct CacheGroup {
 using Blas = std::function<Sums(int layer, Stage stage)>;
 
 struct Step {
-    int batch, past_tokens;
+    int batch, tokens, past_tokens;  // `tokens` are new, in each text
     Array input, output;  // the output has the hidden state after the last layer, or after each
     int every_layer;
     int normalises;  // the last of them, with the stack's final norm
@@ -40,8 +40,11 @@ struct Step {
     Mask mask;
     std::vector<CacheGroup> cache;
     Stream stream;
-    Blas blas;  // optional
+    Blas blas;  // optional for one token. For more, it also attends before the projection, and heeds no window
     Array operand;
+    void* queries;  // for that attention
+
+    int rows() const { return batch * tokens; }
 };
 
 class Stack {
@@ -49,31 +52,34 @@ public:
     Stack(std::vector<Layer> layers, Norm final_norm)
         : layers_(std::move(layers)), final_norm_(final_norm), width_(layers_.at(0).linears[kQkv].inputs)
     {
-        for (const Layer& layer : layers_)
+        for (const Layer& layer : layers_) {
             for (const Linear& linear : layer.linears) widest_ = std::max(widest_, linear.outputs());
+            attended_ = std::max(attended_, layer.linears[kProjection].inputs);
+        }
     }
 
-    int64_t scratch_floats(int batch) const
+    int64_t scratch_floats(int rows) const
     {
         int64_t workspace = 0;
-        for (const Layer& layer : layers_) workspace = std::max(workspace, workspace_floats(layer.heads, batch));
-        return 4 * room(batch) + workspace;
+        for (const Layer& layer : layers_) workspace = std::max(workspace, workspace_floats(layer.heads, rows));
+        return room(rows, width_) + room(rows, widest_) + room(rows, attended_) + room(rows, 2 * head_size()) + workspace;
     }
 
     void run(const Step& step) const
     {
-        const int64_t each = room(step.batch);
-        float *hidden = step.scratch, *inner = hidden + each, *attended = inner + each, *table = attended + each, *workspace = table + each;
+        const int rows = step.rows();
+        float *hidden = step.scratch, *inner = hidden + room(rows, width_), *attended = inner + room(rows, widest_),
+              *table = attended + room(rows, attended_), *workspace = table + room(rows, 2 * head_size());
         const Rotary rotary =
-            step.frequencies.positions ? make_rotary(step.frequencies, step.batch, layers_[0].heads.size, table, step.stream) : step.rotary;
-        widen(step.input, hidden, step.batch * width_, step.stream);
+            step.frequencies.positions ? make_rotary(step.frequencies, rows, head_size(), table, step.stream) : step.rotary;
+        widen(step.input, hidden, rows * width_, step.stream);
         int index = 0;
         for (const CacheGroup& group : step.cache) {
             char* keys = group.data;
             for (int i = 0; i < group.layers; i++, index++) {
                 const Layer& layer = layers_.at(index);
                 const auto product = [&](Stage stage, const float* x, float* out, Array copy = {}) {
-                    compute(step, index, stage, {layer.linears[stage], step.batch, x, out, out == hidden, copy});
+                    compute(step, index, stage, {layer.linears[stage], rows, x, out, out == hidden, copy});
                 };
                 const int64_t bytes =
                     int64_t(step.batch) * layer.heads.keys * group.capacity * layer.heads.padded_size() * size_of(group.type);
@@ -83,7 +89,9 @@ public:
                 mask.offset = step.past_tokens - group.end;
 
                 product(kQkv, hidden, inner);
-                attend({layer.heads, rotary, cache, mask, step.batch, inner, attended, workspace}, step.stream);
+                const Attention attention{layer.heads, rotary, cache, mask, rows, inner, attended, workspace};
+                if (step.tokens > 1) place_prompt(attention, step.tokens, step.queries, step.stream);
+                else attend(attention, step.stream);
                 product(kProjection, attended, hidden);
                 product(kUp, hidden, inner);
                 product(kDown, inner, hidden, output_of(step, index));
@@ -91,30 +99,31 @@ public:
             }
         }
         if (!step.normalises) return;
-        Product last{layers_[0].linears[kQkv], step.batch, hidden};
+        Product last{layers_[0].linears[kQkv], rows, hidden};
         last.linear.norm = final_norm_;
         normalise(last, output_of(step, index - 1), step.stream);
     }
 
 private:
-    int64_t room(int batch) const { return (int64_t(batch) * widest_ + 63) / 64 * 64; }
+    static int64_t room(int rows, int width) { return (int64_t(rows) * width + 63) / 64 * 64; }
+    int head_size() const { return layers_[0].heads.size; }
 
     Array output_of(const Step& step, size_t index) const
     {
         if (!step.every_layer) return index + 1 == layers_.size() ? step.output : Array{};
-        return {static_cast<char*>(step.output.data) + index * step.batch * width_ * size_of(step.output.type), step.output.type};
+        return {static_cast<char*>(step.output.data) + index * step.rows() * width_ * size_of(step.output.type), step.output.type};
     }
 
     static void compute(const Step& step, int layer, Stage stage, const Product& product)
     {
         if (!step.blas) return multiply(product, step.stream);
-        normalise(product, step.operand, step.stream);
+        if (stage != kProjection || step.tokens == 1) normalise(product, step.operand, step.stream);
         complete(product, step.blas(layer, stage), step.stream);
     }
 
     std::vector<Layer> layers_;
     Norm final_norm_;
-    int width_, widest_ = 0;
+    int width_, widest_ = 0, attended_ = 0;
 };
 
 }  // namespace ds_rocm_compat::decoder

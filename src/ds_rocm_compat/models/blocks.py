@@ -51,6 +51,13 @@ def read_layers(family: Family, body: Any, windows: Sequence[int]) -> list[Layer
     return [_layer(family, config, block, index, windows[index]) for index, block in enumerate(blocks)]
 
 
+def attends_plainly(family: Family, body: Any) -> bool:
+    """Whether a prompt may go to torch's attention. The others may need less memory, and have rules of their own."""
+    attentions = [part(block, family.attention) for block in body._modules[family.blocks]]
+    is_causal = all(getattr(attention, "is_causal", True) for attention in attentions)
+    return is_causal and attention_implementation(body.config) in ("eager", "sdpa")
+
+
 def read_final_norm(family: Family, body: Any) -> Norm | None:
     module = body._modules.get(family.final_norm)
     if not _is_unchanged(module, ("LayerNorm", f"{family.prefix}RMSNorm")):

@@ -1,10 +1,10 @@
-"""The fused route: a body's `forward` that gives each next token to our kernels, and every other call to the model."""
+"""The fused route: a body's `forward` that gives our kernels the calls that they serve, and the model the rest."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,13 +13,21 @@ from ..messages import CompatError, say
 from . import sampling
 from .bound import BoundMethod
 from .families import family_of
+from .kv_cache import is_dynamic
 from .plan import Plan
 from .precision import allowed_difference, difference
 from .stack import Stack, Unsupported
-from .step import Step, given_arguments, is_next_token
+from .step import Step, given_arguments, new_tokens
 
 ALLOWED_IN_FP32 = 0.002
 LONG_TEXT = 640  # from about here, attention takes other kernels
+
+
+class _Kind(NamedTuple):
+    """Steps of one kind take the same kernels."""
+
+    is_prompt: bool
+    traits: tuple[object, ...]
 
 
 def bodies_in(model: Any) -> list[Any]:
@@ -47,11 +55,11 @@ class FusedForward(BoundMethod):
     def __init__(self, body: Any, name: str) -> None:
         super().__init__(body, name)
         self._plan: Plan | None = None
-        self._verdicts: dict[tuple[object, ...], bool] = {}
+        self._verdicts: dict[_Kind, type | None] = {}  # the form of cache that it returns, if we serve it
 
     @property
     def is_proved(self) -> bool:
-        return not self.is_off and any(self._verdicts.values())
+        return not self.is_off and any(form and not kind.is_prompt for kind, form in self._verdicts.items())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         body = self.module
@@ -59,21 +67,23 @@ class FusedForward(BoundMethod):
             return type(body).forward(body, *args, **kwargs)  # in a form that torch.compile can follow
         own = self.__wrapped__
         given = given_arguments(body, args, kwargs)
-        family = family_of(body)
-        if not family or not is_next_token(given):
+        family, tokens = family_of(body), new_tokens(given)
+        if not family or not tokens or (tokens > 1 and torch.is_grad_enabled()):
             return own(*args, **kwargs)
         try:
             step = Step(family, body, given)
-            plan = self.current_plan(body) if step.past_tokens else None
+            # A lone first token would prove nothing about positions.
+            plan = self.current_plan(body) if step.past_tokens or tokens > 1 else None
             if plan:
                 stack = step.check(plan)
-                kind = (plan.design, *_kind_of(step, stack))
+                kind = _kind_of(step, plan, stack)
                 if kind not in self._verdicts:
                     return self._prove(step, stack, kind, lambda: own(*args, **kwargs))
-                if self._verdicts[kind]:
-                    return step.run(stack)
+                if form := self._verdicts[kind]:
+                    return step.run(stack, form)
         except Unsupported as reason:
-            self.say_once(f"a token runs on the model's own code, because {reason}")
+            if tokens == 1:  # a prompt loses little
+                self.say_once(f"a token runs on the model's own code, because {reason}")
         return own(*args, **kwargs)
 
     def current_plan(self, body: Any) -> Plan | None:
@@ -86,7 +96,7 @@ class FusedForward(BoundMethod):
                 return None
         return plan
 
-    def _prove(self, step: Step, stack: Stack, kind: tuple[object, ...], own: Callable[[], Any]) -> Any:
+    def _prove(self, step: Step, stack: Stack, kind: _Kind, own: Callable[[], Any]) -> Any:
         """Runs this kind of step both ways, and returns the model's own result."""
         try:
             ours, failure = step.rehearse(stack).float().cpu(), ""
@@ -96,21 +106,36 @@ class FusedForward(BoundMethod):
             ours, failure = None, repr(fault)
         result = own()  # if it raises too, the call was at fault
         if ours is None:
-            self.turn_off(f"the fused kernels failed ({failure})")
+            self._give_up(kind, f"the fused kernels failed ({failure})")
             return result
-        mask, past = step.given.get("attention_mask"), step.past
         allowed = allowed_difference([stack.dtype, step.autocast], ALLOWED_IN_FP32)
-        real = slice(None) if mask is None else mask[:, -1].bool().cpu()  # a padding token's result has no meaning
+        # A padding token's result has no meaning.
+        real = slice(None) if step.mask is None else step.mask[:, -step.tokens :].bool().cpu()
         ours, theirs = ours[real], result[0].float().cpu()[real]
         if len(theirs) and theirs.isfinite().all():
+            self._verdicts[kind] = _form_of_cache(step.past, result[1])
             if not (error := difference(ours, theirs)) <= allowed:
-                self.turn_off(f"a step on the fused kernels differs from its own by {error:.2g}")
-            # Some releases answer one form of cache with another.
-            self._verdicts[kind] = type(result[1]) is tuple if type(past) in (tuple, list) else result[1] is past
+                self._give_up(kind, f"a step on the fused kernels differs from its own by {error:.2g}")
         return result
 
+    def _give_up(self, kind: _Kind, why: str) -> None:
+        self._verdicts[kind] = None
+        if kind.is_prompt:  # apps patch a prompt's mask, which says nothing against the next token
+            self.say_once(f"a prompt runs on the model's own code, as {why}")
+        else:
+            self.turn_off(why)
 
-def _kind_of(step: Step, stack: Stack) -> tuple[object, ...]:
-    """Steps of one kind take the same kernels."""
-    batch = step.batch > 1, step.batch > stack.largest_own_batch
-    return *batch, step.past_tokens > LONG_TEXT, step.autocast, type(step.past)
+
+def _form_of_cache(given: Any, returned: Any) -> type | None:
+    """None unless we can answer as the model did. Some releases answer one form of cache with another."""
+    if given is None:
+        return type(returned) if type(returned) is tuple or is_dynamic(returned) else None
+    is_same = type(returned) is tuple if type(given) in (tuple, list) else returned is given
+    return type(returned) if is_same else None
+
+
+def _kind_of(step: Step, plan: Plan, stack: Stack) -> _Kind:
+    traits = plan.design, step.batch > 1, step.autocast, type(step.past)
+    if step.tokens > 1:
+        return _Kind(True, (*traits, step.past_tokens > 0, "attention_mask" in step.given, step.mask is None))
+    return _Kind(False, (*traits, step.batch > stack.largest_own_batch, step.past_tokens > LONG_TEXT))

@@ -35,8 +35,15 @@ def _purpose(cache: KVCache, stack: Stack, batch: int) -> tuple[object, ...]:
     return batch, stack.device, stack.cache_shapes, cache.limits
 
 
-def claim_room(cache: KVCache, stack: Stack, batch: int) -> list[CacheGroup]:
-    """Buffers that hold the cache's tokens, and a free slot that nobody else will write."""
+def no_tokens(stack: Stack, batch: int, dtype: torch.dtype) -> list[Tensor]:
+    """Each layer's keys, or its values, before a text begins."""
+    shapes = {shape: (batch, shape[0], 0, shape[1]) for shape in stack.cache_shapes}
+    made = {key: torch.empty(shape, dtype=dtype, device=stack.device) for key, shape in shapes.items()}
+    return [made[shape] for shape in stack.cache_shapes]
+
+
+def claim_room(cache: KVCache, stack: Stack, batch: int, count: int) -> list[CacheGroup]:
+    """Buffers that hold the cache's tokens, and `count` free slots that nobody else will write."""
     require(len(cache.tensors) == 2 * len(stack.cache_shapes), "the cache has other layers than the model")
     require(type(cache.tensors[0]) is Tensor, "the cache is of another type")
     newest: _Newest | None = _newest.pop(cache.tensors[0], None)
@@ -45,23 +52,23 @@ def claim_room(cache: KVCache, stack: Stack, batch: int) -> list[CacheGroup]:
         and newest.made_for == _purpose(cache, stack, batch)
         and all(map(operator.is_, newest.other_views, cache.tensors[1:]))
     )
-    if newest and continues and all(end < buffer.shape[3] for buffer, _, end in newest.groups):
+    if newest and continues and all(end + count <= buffer.shape[3] for buffer, _, end in newest.groups):
         return newest.groups
     del newest
     # Beam search brings new tensors at every step, and has no use for spare room.
-    return _move_to_new_buffers(cache, stack, batch, with_spare_room=continues)
+    return _move_to_new_buffers(cache, stack, batch, count, with_spare_room=continues)
 
 
-def append_token(cache: KVCache, stack: Stack, groups: list[CacheGroup]) -> None:
-    """Shows the caller the slot that the kernels wrote."""
+def append_tokens(cache: KVCache, stack: Stack, groups: list[CacheGroup], count: int) -> None:
+    """Shows the caller the slots that the kernels wrote."""
     views: list[Tensor] = []
     grown = []
     for buffer, begin, end in groups:
         layer = len(views) // 2
         limit = cache.limits[layer]
-        grown.append(CacheGroup(buffer, begin if limit is None else max(begin, end + 1 - limit), end + 1))
+        grown.append(CacheGroup(buffer, begin if limit is None else max(begin, end + count - limit), end + count))
         views += _views(grown[-1], stack.cache_shapes[layer][1])
-    cache.add_token(views)
+    cache.add_tokens(views, count)
     _newest[views[0]] = _Newest(views[1:], grown, _purpose(cache, stack, views[0].shape[0]))
 
 
@@ -78,7 +85,9 @@ def _views(group: CacheGroup, head_size: int) -> list[Tensor]:
     return list(_slots(group, head_size).unsafe_split_with_sizes([batch] * count))
 
 
-def _move_to_new_buffers(cache: KVCache, stack: Stack, batch: int, with_spare_room: bool) -> list[CacheGroup]:
+def _move_to_new_buffers(
+    cache: KVCache, stack: Stack, batch: int, count: int, with_spare_room: bool
+) -> list[CacheGroup]:
     """A few layers at a time, so that the old tensors go as the new ones come."""
     tokens = tokens_in(cache.past)
     dtypes = {
@@ -98,7 +107,10 @@ def _move_to_new_buffers(cache: KVCache, stack: Stack, batch: int, with_spare_ro
     spare_tokens = min(spare_elements // token_elements, MOST_SPARE_TOKENS)
     groups, first = [], 0
     for ((_, heads, length, size), _), run in itertools.groupby(zip(shapes, cache.limits)):
-        slots, padded = length + 1 + with_spare_room * max(spare_tokens, length // 32), size + -size % HEAD_ALIGNMENT
+        slots, padded = (
+            length + count + with_spare_room * max(spare_tokens, length // 32),
+            size + -size % HEAD_ALIGNMENT,
+        )
         last = first + 2 * len(list(run))
         at_once = 2 * max(1, spare_elements // (2 * batch * heads * slots * padded))
         for start in range(first, last, at_once):

@@ -30,14 +30,36 @@ def cache_name(body: Any) -> str:
     return "cache" if "cache" in parameter_names(body) else "past_key_values"
 
 
+def is_dynamic(past: Any) -> bool:
+    return (type(past).__module__, type(past).__name__) == _DYNAMIC_CACHE
+
+
 def tokens_in(past: Any) -> int:
     """How many the text has had, also those that have left a window."""
-    if type(past) in (tuple, list):
+    if past is None or type(past) in (tuple, list):
         keys: Any = past[0][0] if past and past[0] else None
         return int(keys.shape[2]) if type(keys) is Tensor and keys.dim() == 4 else 0
-    kind = type(past)
-    require((kind.__module__, kind.__name__) == _DYNAMIC_CACHE, "the cache is not a DynamicCache")
+    require(is_dynamic(past), "the cache is not a DynamicCache")
     return int(past.get_seq_length())
+
+
+def new_cache(form: Any, config: Any) -> Any:
+    """As a body makes one for a caller who brings none."""
+    return form(config=config) if form is not tuple and _takes_config(form) else form()
+
+
+@functools.cache
+def _takes_config(form: Any) -> bool:
+    return "config" in inspect.signature(form).parameters
+
+
+def with_layers(empty_cache: Any, no_tokens: Sequence[Tensor]) -> Any:
+    """Has a cache set up its layers, given each one's keys of length 0."""
+    if type(empty_cache) in (tuple, list):
+        return tuple(zip(no_tokens, no_tokens))
+    for layer, keys in enumerate(no_tokens):
+        empty_cache.update(keys, keys, layer)
+    return empty_cache
 
 
 class KVCache:
@@ -78,12 +100,12 @@ class KVCache:
             for layer, its_keys, its_values in zip(self._layers, keys, values):
                 layer.keys, layer.values = its_keys, its_values
 
-    def add_token(self, tensors: list[Tensor]) -> None:
+    def add_tokens(self, tensors: list[Tensor], count: int) -> None:
         self.tensors = tensors
         self.store()
         for layer in self._sliding:
-            layer.cumulative_length += 1
+            layer.cumulative_length += count
         state = getattr(self.past, "__dict__", {})
         for name in _COUNTERS:
             if name in state:
-                state[name] += 1
+                state[name] += count

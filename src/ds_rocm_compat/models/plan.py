@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from .blocks import has_fixed_frequencies, read_final_norm, read_layers
+from .blocks import attends_plainly, has_fixed_frequencies, read_final_norm, read_layers
 from .families import Family
 from .stack import Stack, Unsupported
 from .windows import windows_of
@@ -35,6 +35,7 @@ class Plan:
         try:
             windows, self.longest_text = windows_of(family, body)
             layers = read_layers(family, body, windows)
+            self.serves_prompts = attends_plainly(family, body)
             self.stack = Stack(kernels, layers, final_norm)
         except Unsupported as error:
             self.rejection = str(error)

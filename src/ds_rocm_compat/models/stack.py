@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .torch_steps import Products, PromptAttention, PromptProducts, WeightsOf
+
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in csrc/kernels/kernels.h, like the next four
 LARGEST_HEAD = 256
 HEAD_ALIGNMENT = 8
@@ -19,6 +21,8 @@ Activation = enum.IntEnum("Activation", "NONE RELU GELU GELU_TANH SILU", start=0
 # Our products read the weights once for every four texts. Up to this many reads in a layer, that takes
 # less time than the host needs to start torch's.
 MOST_READS = 64_000_000
+# In a prompt's widest tensor. A longer prompt waits for the GPU whoever launches it, and we would need more memory.
+MOST_PROMPT_ELEMENTS = 1 << 25
 LARGEST_SIDE = 1 << 17  # keeps a launch's grid within bounds
 
 
@@ -99,7 +103,7 @@ class CacheGroup(NamedTuple):
 
 
 class Angles(NamedTuple):
-    """A rotary embedding for each text, or one for all: [texts, 1, head size]."""
+    """A rotary embedding for each text, or one for all: [texts, tokens, head size]."""
 
     cos: Tensor
     sin: Tensor
@@ -110,7 +114,7 @@ class Frequencies(NamedTuple):
 
     frequencies: Tensor  # [head size / 2]
     scale: float
-    positions: Tensor  # [texts, 1]
+    positions: Tensor  # [texts, tokens]
 
 
 class Stack:
@@ -124,9 +128,14 @@ class Stack:
         last = self._norm(final_norm if self._has_final_norm else None, self.width)
         self._native = kernels.make_stack([self._layer(layer) for layer in layers], last)
         self.cache_shapes = [(layer.key_heads, layer.head_size) for layer in layers]
-        require(len({layer.head_size for layer in layers}) == 1, "its heads differ in size")
+        require(
+            len({(layer.head_size, layer.projection.inputs) for layer in layers}) == 1, "its layers differ in heads"
+        )
         linears = [linear for layer in layers for linear in layer.linears]
         self._widest_input = max(linear.inputs for linear in linears)
+        self._query_heads = layers[0].projection.inputs // layers[0].head_size
+        self._scales = [layer.scale for layer in layers]
+        self.most_prompt_rows = MOST_PROMPT_ELEMENTS // max(linear.outputs for linear in linears)
         weights = sum(part.weight.numel() for linear in linears for part in linear.parts)
         self.weight_bytes = weights * lead.element_size()
         self.largest_own_batch = TEXTS_AT_ONCE * max(1, MOST_READS * len(layers) // weights)
@@ -182,41 +191,61 @@ class Stack:
         hidden: Tensor,
         cache: Sequence[CacheGroup],
         past_tokens: int,
-        weights_of: Callable[[int, int], Sequence[Tensor]],
+        weights_of: WeightsOf,
         rotary: Angles | Frequencies | None = None,
         mask: Tensor | None = None,
         every_layer: bool = False,
         autocast: torch.dtype | None = None,
     ) -> Tensor:
-        """Takes `hidden` [batch, 1, width] through the layers, and writes slot `end` of each cache group.
+        """Takes `hidden` [batch, tokens, width] through the layers, and writes each cache group's slots from `end` on.
 
         The result is stacked: the hidden state after the last layer, or after every one. The last is normed if
-        `norms_the_result`. For large batches, `weights_of(layer, product)` gives torch the [outputs, inputs] weights.
+        `norms_the_result`. Several tokens must fit the layers' windows, together with the past ones.
         """
-        batch, device = hidden.shape[0], self.device
-        hidden = self._argument(hidden, (batch, 1, self.width))
+        (batch, tokens), device = hidden.shape[:2], self.device
+        hidden, rows = self._argument(hidden, (batch, tokens, self.width)), batch * tokens
         dtype = torch.promote_types(hidden.dtype, autocast or hidden.dtype)
         output = torch.empty((len(self.cache_shapes) if every_layer else 1, *hidden.shape), dtype=dtype, device=device)
-        scratch = torch.empty(self.kernels.scratch_floats(self._native, batch), dtype=torch.float32, device=device)
-        angles, frequencies, hiding, blas, operand = (0, 0, 0, 0), (0, 0, 0.0, 0, 0), (0, 0, 0), None, (0, 0)
+        scratch = torch.empty(self.kernels.scratch_floats(self._native, rows), dtype=torch.float32, device=device)
+        angles, frequencies, hiding, blas, operand, queries = (
+            (0, 0, 0, 0),
+            (0, 0, 0.0, 0, 0),
+            (0, 0, 0),
+            None,
+            (0, 0),
+            0,
+        )
         if rotary:
             texts, size = rotary[-1].shape[0], self.cache_shapes[0][1]
             require(texts in (1, batch) and size % 2 == 0, "the rotary embedding has an unexpected shape")
+            has_each_row = texts * tokens > 1  # else one serves all
+
+            def by_row(tensor: Tensor, dtype: torch.dtype, *width: int) -> Tensor:
+                tensor = self._argument(tensor, (texts, tokens, *width), (dtype,))
+                return torch.cat([tensor] * batch) if has_each_row and texts < batch else tensor
+
             if isinstance(rotary, Angles):
-                cos, sin = (self._argument(part, (texts, 1, size), (rotary.cos.dtype,)) for part in rotary)
-                angles = cos.data_ptr(), sin.data_ptr(), TYPES[cos.dtype], size * (texts > 1)
+                require(rotary.cos.dtype in TYPES, "the rotary embedding is of another type")
+                cos, sin = (by_row(part, rotary.cos.dtype, size) for part in rotary)
+                angles = cos.data_ptr(), sin.data_ptr(), TYPES[cos.dtype], size * has_each_row
             else:
-                given = self._argument(rotary.frequencies, (size // 2,))
-                positions = self._argument(rotary.positions, (texts, 1), (torch.int64,))
-                frequencies = given.data_ptr(), TYPES[given.dtype], rotary.scale, positions.data_ptr(), int(texts > 1)
+                given, positions = (
+                    self._argument(rotary.frequencies, (size // 2,)),
+                    by_row(rotary.positions, torch.int64),
+                )
+                frequencies = given.data_ptr(), TYPES[given.dtype], rotary.scale, positions.data_ptr(), has_each_row
         if mask is not None:
-            require(mask.shape == (batch, past_tokens + 1) and mask.device == device, "the mask does not fit the cache")
+            fits = mask.shape == (batch, past_tokens + tokens) and mask.device == device
+            require(fits, "the mask does not fit the cache")
             if mask.dtype not in (torch.int64, torch.bool) or mask.stride(1) != 1:
                 mask = mask.bool().contiguous()
             hiding = mask.data_ptr(), mask.element_size(), mask.stride(0)
-        if batch > self.largest_own_batch:
-            room = torch.empty(batch * self._widest_input, dtype=autocast or self.dtype, device=device)
-            blas, operand = _TorchProducts(room, batch, weights_of), (room.data_ptr(), TYPES[room.dtype])
+        if tokens > 1 or batch > self.largest_own_batch:
+            room = torch.empty(rows * self._widest_input, dtype=autocast or self.dtype, device=device)
+            blas, operand = Products(room, rows, weights_of), (room.data_ptr(), TYPES[room.dtype])
+            if tokens > 1:
+                attention = self._prompt_attention(cache, batch, tokens, mask)
+                blas, queries = PromptProducts(room, rows, weights_of, attention), attention.queries.data_ptr()
         groups = [
             (buffer.data_ptr(), TYPES[buffer.dtype], buffer.shape[0] // 2, buffer.shape[3], begin, end)
             for buffer, begin, end in cache
@@ -227,26 +256,18 @@ class Stack:
             every_layer,
             self.norms_the_result(autocast),
         )
-        arrays = scratch.data_ptr(), angles, frequencies, hiding, groups
-        launch_on(device, self.kernels.step, self._native, batch, past_tokens, *ends, *arrays, blas, operand)
+        arrays = scratch.data_ptr(), angles, frequencies, hiding, groups, blas, operand, queries
+        launch_on(device, self.kernels.step, self._native, batch, tokens, past_tokens, *ends, *arrays)
         return output
+
+    def _prompt_attention(
+        self, cache: Sequence[CacheGroup], batch: int, tokens: int, mask: Tensor | None
+    ) -> PromptAttention:
+        held = [tensor for buffer, begin, end in cache for tensor in buffer[..., begin : end + tokens, :].unbind()]
+        queries = held[0].new_empty((batch, tokens, self._query_heads, held[0].shape[3])).transpose(1, 2)
+        return PromptAttention(queries, held, self.cache_shapes[0][1], self._scales, mask)
 
     def _argument(self, tensor: Tensor, shape: tuple[int, ...], dtypes: Container[torch.dtype] = TYPES) -> Tensor:
         fits = type(tensor) is Tensor and tensor.shape == shape and tensor.device == self.device
         require(fits and tensor.dtype in dtypes, "an embedding is of another shape, type or device")
         return tensor.contiguous()
-
-
-class _TorchProducts:
-    def __init__(self, room: Tensor, batch: int, weights_of: Callable[[int, int], Sequence[Tensor]]) -> None:
-        self.room, self.batch, self.weights_of = room, batch, weights_of
-        self.operands: dict[int, Tensor] = {}
-        self.sums: list[Tensor] = []  # kept until the kernel that reads them has been launched
-
-    def __call__(self, layer: int, product: int) -> tuple[int, ...]:
-        weights = self.weights_of(layer, product)
-        width = weights[0].shape[1]
-        if width not in self.operands:
-            self.operands[width] = self.room[: self.batch * width].view(self.batch, width)
-        self.sums = [torch.nn.functional.linear(self.operands[width], weight) for weight in weights]
-        return tuple(sums.data_ptr() for sums in self.sums)

@@ -1,4 +1,4 @@
-"""One call of a body's `forward`, for one new token of each text, on the kernels."""
+"""One call of a body's `forward`, on the kernels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from . import kv_buffers
 from .blocks import part, weight_of
 from .families import Family
-from .kv_cache import KVCache, parameter_names, tokens_in
+from .kv_cache import KVCache, new_cache, parameter_names, tokens_in, with_layers
 from .plan import Plan
 from .stack import Angles, CacheGroup, Frequencies, Stack, require
 
@@ -32,17 +32,17 @@ def given_arguments(body: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return {} if is_malformed else given
 
 
-def is_next_token(given: dict[str, Any]) -> bool:
-    """Whether this call adds one token to a cache. Any other is a prompt, which is the model's own to run."""
+def new_tokens(given: dict[str, Any]) -> int:
+    """How many this call adds to each text. 0 if it is not a call that we know."""
     tokens: Any = given.get("input_ids", given.get("inputs_embeds"))
-    return (
+    is_known = (
         ("input_ids" in given) != ("inputs_embeds" in given)
-        and ("past_key_values" in given) != ("cache" in given)
+        and not ("past_key_values" in given and "cache" in given)
         and type(tokens) is Tensor
         and tokens.dim() == (2 if "input_ids" in given else 3)
-        and tokens.shape[1] == 1
         and tokens.shape[0] > 0
     )
+    return int(tokens.shape[1]) if is_known else 0
 
 
 def _autocast_dtype() -> torch.dtype | None:
@@ -56,9 +56,10 @@ class Step:
 
     def __init__(self, family: Family, body: Any, given: dict[str, Any]) -> None:
         self.family, self.body, self.given = family, body, given
-        self.past = given["cache" if "cache" in given else "past_key_values"]
+        self.past = given.get("cache", given.get("past_key_values"))
         self.past_tokens = tokens_in(self.past)
-        self.batch = given["input_ids" if "input_ids" in given else "inputs_embeds"].shape[0]
+        self.batch, self.tokens = given["input_ids" if "input_ids" in given else "inputs_embeds"].shape[:2]
+        self.mask = given.get("attention_mask")
         self.autocast = _autocast_dtype()
 
     def check(self, plan: Plan) -> Stack:
@@ -78,30 +79,54 @@ class Step:
         require(not self.every_layer or config.get("tie_last_hidden_states") in (None, True), "of a hidden state")
         self.as_dict = bool(given.get("return_dict", config.get("return_dict", True)))
         require(self.past_tokens < plan.longest_text, "this transformers has no one meaning for a sliding window")
-        mask = given.get("attention_mask")
+        mask = self.mask
         require(mask is None or (type(mask) is Tensor and mask.dim() == 2), "the mask is not a 2-D tensor")
+        if self.tokens > 1:
+            self._check_prompt(plan, plan.stack)
         self.computes_rotary = plan.computes_rotary
         return plan.stack
 
-    def run(self, stack: Stack) -> Any:
-        cache = KVCache(self.past)
+    def _check_prompt(self, plan: Plan, stack: Stack) -> None:
+        length, positions = self.past_tokens + self.tokens, self.given.get("position_ids")
+        require(plan.serves_prompts, "its attention is not plain")
+        require(self.batch * self.tokens <= stack.most_prompt_rows, "the prompt is long")
+        # Some releases heed a window in a prompt, but not for a single token.
+        require(length < (getattr(self.body.config, "sliding_window", None) or length + 1), "the text fills a window")
+        if self.mask is None:
+            require(positions is None or (positions.diff() == 1).all(), "the positions may mark packed texts")
+        elif self.mask.shape == (self.batch, length) and self.mask.all():
+            self.mask = None  # as transformers does, since torch's fastest attention takes no mask
+        if not self.past_tokens and self.past is not None:
+            KVCache(self.past)  # refuses one that we could not fill
+
+    def run(self, stack: Stack, form_of_cache: type) -> Any:
+        cache = self._read_cache(stack)
         groups, (*earlier, last) = self._compute(stack, cache)
-        kv_buffers.append_token(cache, stack, groups)
+        if not self.past_tokens:
+            empty = new_cache(form_of_cache, self.body.config) if self.past is None else self.past
+            cache = KVCache(with_layers(empty, self._no_tokens(stack)))
+        kv_buffers.append_tokens(cache, stack, groups, self.tokens)
         output_class = getattr(sys.modules[type(self.body).__module__], self.family.output)
         output = output_class(last, cache.past, (*earlier, last) if self.every_layer else None)
         return output if self.as_dict else output.to_tuple()
 
     def rehearse(self, stack: Stack) -> Tensor:
-        """The last hidden state. The token is not added to the cache."""
-        return self._compute(stack, KVCache(self.past))[1][-1]
+        """The last hidden state. The tokens are not added to the cache."""
+        return self._compute(stack, self._read_cache(stack))[1][-1]
+
+    def _read_cache(self, stack: Stack) -> KVCache:
+        """An empty one of the caller's is not touched until the step has been computed."""
+        return KVCache(self.past if self.past_tokens else with_layers((), self._no_tokens(stack)))
+
+    def _no_tokens(self, stack: Stack) -> list[Tensor]:
+        return kv_buffers.no_tokens(stack, self.batch, self.autocast or stack.dtype)
 
     def _compute(self, stack: Stack, cache: KVCache) -> tuple[list[CacheGroup], list[Tensor]]:
         hidden, rotary = self._embed(stack)
         require(self.autocast or hidden.dtype == stack.dtype, "the embeddings are of another dtype than the weights")
-        groups = kv_buffers.claim_room(cache, stack, self.batch)
-        mask = self.given.get("attention_mask")
+        groups = kv_buffers.claim_room(cache, stack, self.batch, self.tokens)
         *earlier, last = stack.step(
-            hidden, groups, self.past_tokens, self._weights_of, rotary, mask, self.every_layer, self.autocast
+            hidden, groups, self.past_tokens, self._weights_of, rotary, self.mask, self.every_layer, self.autocast
         ).unbind()
         if not stack.norms_the_result(self.autocast):
             last = getattr(self.body, self.family.final_norm)(last)
@@ -117,13 +142,15 @@ class Step:
         if positions is None and "cache_position" in given and "cache_position" in parameter_names(body):
             positions = given["cache_position"][None]
         if positions is None:
-            positions = torch.full((1, 1), self.past_tokens, dtype=torch.long, device=stack.device)
-        require(positions.shape in ((1, 1), (self.batch, 1)), "position_ids has an unexpected shape")
+            positions = torch.arange(self.past_tokens, self.past_tokens + self.tokens, device=stack.device)[None]
+        require(
+            positions.shape in ((1, self.tokens), (self.batch, self.tokens)), "position_ids has an unexpected shape"
+        )
         if not family.position_embedding:
             return hidden, self._rotary(hidden, positions, stack)
         hidden = hidden + getattr(body, family.position_embedding)(positions)
         if "token_type_ids" in given:
-            hidden = hidden + getattr(body, family.embedding)(given["token_type_ids"].view(-1, 1))
+            hidden = hidden + getattr(body, family.embedding)(given["token_type_ids"].view(-1, self.tokens))
         return getattr(body, family.embedding_dropout)(hidden), None
 
     def _rotary(self, hidden: Tensor, positions: Tensor, stack: Stack) -> Angles | Frequencies:
@@ -136,7 +163,9 @@ class Step:
         values = hidden.to(self.autocast or stack.dtype)
         takes_positions = _takes_positions(modules[0].__class__)
         for module in modules if "Dynamic" in type(modules[0]).__name__ else modules[:1]:
-            angles = module(values, positions) if takes_positions else module(values, seq_len=self.past_tokens + 1)
+            angles = (
+                module(values, positions) if takes_positions else module(values, seq_len=self.past_tokens + self.tokens)
+            )
         return Angles(*(angles if takes_positions else (table.flatten(0, -2)[positions] for table in angles)))
 
     def _weights_of(self, layer: int, product: int) -> list[Tensor]:

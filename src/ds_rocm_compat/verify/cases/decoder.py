@@ -1,4 +1,4 @@
-"""The fused route's kernels: one token through two decoder layers."""
+"""The fused route's kernels: one token, or a prompt, through two decoder layers."""
 
 from __future__ import annotations
 
@@ -42,9 +42,10 @@ STYLES = {
     "qwen": "rms gated rotary SILU biases head-norms padding",
     "mistral": "rms gated rotary SILU window padding",
 }
+PROMPT_STYLES = ("gpt2", "gpt2 padded", "llama", "qwen")
 LAYERS = 2
 BY_TORCH = " with torch's products"
-# Width, inner width, heads, key heads, head size, batch, past tokens, style.
+# Width, inner width, heads, key heads, head size, batch, past tokens, style, and new tokens if not 1.
 SHAPES = Shapes(
     quick=[
         *((64, 136, 4, 2, 16, batch, 9, style) for style in STYLES for batch in (1, 3)),
@@ -55,6 +56,8 @@ SHAPES = Shapes(
         (32, 32, 2, 2, 64, 2, 700, "gpt2 padded"),  # split over blocks
         (32, 32, 14, 2, 128, 4, 400, "qwen"),  # and heads share their reads of the keys
         *((72, 1100, 4, 2, 16, 7, 9, style + BY_TORCH) for style in ("gpt2", "qwen")),
+        *((64, 136, 4, 2, 16, batch, past, style, 5) for style in PROMPT_STYLES for batch, past in ((1, 0), (3, 4))),
+        (50, 37, 9, 3, 6, 2, 0, "qwen", 3),
     ],
     sweep=[
         *((32, 32, 2, 1, size, 2, 20, "qwen") for size in (2, 4, 8, 10, 24, 32, 40, 80, 96, 128, 160, 192, 254)),
@@ -67,6 +70,7 @@ SHAPES = Shapes(
             for style in ("gpt2", "llama")
         ),
         *((width, 32, 2, 2, 16, 2, 3, style) for width in (8, 12, 1024, 2052, 4104) for style in ("gpt2", "relu")),
+        *((32, 32, 2, 1, size, 2, 3, "qwen", 40) for size in (2, 10, 64, 100, 256)),
     ],
     draw=lambda random: (
         random.choice((8, 8, 1)) * random.randint(8, 40),
@@ -105,16 +109,16 @@ def random_layer(t: Trial, width: int, inner: int, heads: int, key_heads: int, s
     )
 
 
-def random_rotary(t: Trial, batch: int, size: int, features: list[str]) -> tuple[list[Tensor], Any]:
+def random_rotary(t: Trial, batch: int, tokens: int, size: int, features: list[str]) -> tuple[list[Tensor], Any]:
     """The cosines and sines, and what the kernels get."""
     if "frequencies" in features:
         frequencies, positions = (
             1e4 ** torch.linspace(0, -1, size // 2),
-            t.integers(0, 10**5, batch, 1, dtype=torch.int64),
+            t.integers(0, 10**5, batch, tokens, dtype=torch.int64),
         )
         angles = (positions[..., None] * frequencies.repeat(2)).double()
         return [1.1 * angles.cos(), 1.1 * angles.sin()], Frequencies(t.gpu(frequencies), 1.1, t.gpu(positions))
-    tables = [t.random(batch, 1, size, scale=0.7) for _ in range(2)] if "rotary" in features else []
+    tables = [t.random(batch, tokens, size, scale=0.7) for _ in range(2)] if "rotary" in features else []
     return tables, Angles(*t.gpu(tables)) if tables else None
 
 
@@ -145,24 +149,34 @@ def rotated(heads: Tensor, rotary: list[Tensor]) -> Tensor:
 
 
 @check(FUSED, "step", SHAPES)
-def next_token(
-    t: Trial, width: int, inner: int, heads: int, key_heads: int, size: int, batch: int, past: int, style: str
+def new_tokens(
+    t: Trial,
+    width: int,
+    inner: int,
+    heads: int,
+    key_heads: int,
+    size: int,
+    batch: int,
+    past: int,
+    style: str,
+    tokens: int = 1,
 ) -> None:
-    features, by_torch = STYLES[style.removesuffix(BY_TORCH)].split(), style.endswith(BY_TORCH)
+    features, by_torch = STYLES[style.removesuffix(BY_TORCH)].split(), style.endswith(BY_TORCH) or tokens > 1
     layers = [random_layer(t, width, inner, heads, key_heads, size, features) for _ in range(LAYERS)]
     if "window" in features:
         layers[0] = dataclasses.replace(layers[0], window=past * 7 // 8 + 1)
-    rotary, given_rotary = random_rotary(t, batch, size, features)
+    rotary, given_rotary = random_rotary(t, batch, tokens, size, features)
     final_norm = layers[0].up.norm if "final-norm" in features else None
-    visible = t.integers(0, 4, batch, past + 1, dtype=torch.int64 if batch % 2 else torch.bool)
-    visible[:, -2] = True
+    visible = t.integers(0, 4, batch, past + tokens, dtype=torch.int64 if batch % 2 else torch.bool)
+    visible[:, max(past - 1, 0)] = True  # every new token sees a key
     mask = visible if "padding" in features else None
     # The slots around the text are NaN, so that a stray read or write shows.
     begin, end = 2, 2 + past
-    held = t.unwritten(2 * LAYERS, batch, key_heads, end + 2, size + -size % HEAD_ALIGNMENT)
+    new = slice(end, end + tokens)
+    held = t.unwritten(2 * LAYERS, batch, key_heads, end + tokens + 1, size + -size % HEAD_ALIGNMENT)
     held[..., begin:end, :] = 0
     held[..., begin:end, :size] = t.random(2 * LAYERS, batch, key_heads, past, size)
-    hidden = t.random(batch, 1, width, mean=0.5)
+    hidden = t.random(batch, tokens, width, mean=0.5)
 
     twins = on_gpu(t, layers)
     stack = Stack(t.module, twins, on_gpu(t, final_norm))
@@ -177,25 +191,24 @@ def next_token(
 
     last, states = step(hidden, False), step(hidden.float(), True)
     written = t.gpu(held).cpu()
-    held[..., end, :] = written[..., end, :]
+    held[..., new, :] = written[..., new, :]
     t.holds(written.double().nan_to_num(7).equal(held.nan_to_num(7)), "it writes no other slot")
-    t.holds(not written[..., end, size:].any(), "it pads the new slot with zeros")
+    t.holds(not written[..., new, size:].any(), "it pads the new slots with zeros")
     # Our kernels round nothing but the cache, so given that, they are held to fp32 whatever the weights are.
     slack = 3 if by_torch else ALLOWED_EPSILONS["fp32"] * torch.finfo(torch.float32).eps / t.tolerance
     for index, layer in enumerate(layers):
-        qkv = product(layer.qkv, hidden).view(batch, -1, 1, size)
+        qkv = product(layer.qkv, hidden).view(batch, tokens, -1, size).transpose(1, 2)
         query, key, value = qkv.split([heads, key_heads, key_heads], 1)
-        t.expect(
-            written[2 * index, ..., end : end + 1, :size], rotated(normed(layer.key_norm, key), rotary), max(slack, 1)
-        )
-        t.expect(written[2 * index + 1, ..., end : end + 1, :size], value, max(slack, 1))
-        cached = held[2 * index : 2 * index + 2, ..., begin : end + 1, :size]
+        t.expect(written[2 * index, ..., new, :size], rotated(normed(layer.key_norm, key), rotary), max(slack, 1))
+        t.expect(written[2 * index + 1, ..., new, :size], value, max(slack, 1))
+        cached = held[2 * index : 2 * index + 2, ..., begin : new.stop, :size]
         keys, values = cached.repeat_interleave(heads // key_heads, 2)
         scores = rotated(normed(layer.query_norm, query), rotary) @ keys.mT * layer.scale
         scores[..., : -layer.window or 0] = -math.inf
+        scores.masked_fill_(torch.ones(tokens, past + tokens, dtype=torch.bool).triu(past + 1), -math.inf)
         if mask is not None:
             scores.masked_fill_(mask[:, None, None] == 0, -math.inf)
-        hidden = hidden + product(layer.projection, (scores.softmax(-1) @ values).view(batch, 1, -1))
+        hidden = hidden + product(layer.projection, (scores.softmax(-1) @ values).transpose(1, 2).flatten(2))
         hidden = hidden + product(layer.down, product(layer.up, hidden))
         hidden = normed(final_norm, hidden) if index == LAYERS - 1 else hidden
         t.expect(states[index], hidden.float(), slack)
