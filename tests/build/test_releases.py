@@ -69,6 +69,7 @@ def test_every_release_is_recognised(outcomes):
         ("fp6-kernels", "inference_core_ops", "0.14.0", None),
         ("ragged-entry-points", "ragged_device_ops", "0.14.0", None),
         ("locked-tensor-size", "async_io", "0.14.0", "0.15.3"),
+        ("async-io-errors", "async_io", "0.14.0", "0.20.2"),
         ("lion-sign-mask", "cpu_lion", "0.14.0", "0.19.8"),
         ("tensor-data", "fused_lamb", "0.14.0", None),
     ],

@@ -1,7 +1,7 @@
 """The CPU optimizers and async_io, against plain PyTorch."""
 
 import pytest
-from stacks import NEWEST, OLDEST
+from stacks import NEWEST, OLDEST, SCRIPTS
 
 FULL = pytest.mark.full
 FIRST = OLDEST.but(deepspeed="0.14.0")
@@ -42,3 +42,26 @@ def test_a_locked_tensor_overruns_its_memory_without_its_fix(tmp_path):
         print("elements", len(handle.new_cpu_locked_tensor(1000, torch.ones(1))))
     """
     assert "elements 4000" in FIRST.python(code, DS_ROCM_COMPAT_CACHE=tmp_path).stdout
+
+
+@FULL
+def test_async_io_fails_for_parts_of_sectors_without_its_fix(tmp_path):
+    FIRST.build_without("async-io-alignment", "async_io", tmp_path)
+    result = FIRST.run("python", SCRIPTS / "cpu_ops.py", "async_io", status=None, DS_ROCM_COMPAT_CACHE=tmp_path)
+    assert result.returncode and "Invalid argument" in result.stderr
+
+
+@FULL
+@pytest.mark.parametrize("room", [0, 3 * 4096 + 2048], ids=["none", "for-part-of-the-last-block"])
+def test_a_failed_write_is_silent_only_without_its_fix(room, tmp_path):
+    code = f"""
+        import resource, tempfile, torch, deepspeed
+        handle = deepspeed.ops.op_builder.AsyncIOBuilder().load().aio_handle(4096, 4, False, True, 1)
+        with tempfile.TemporaryDirectory(dir={str(tmp_path)!r}) as folder:
+            resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
+            handle.sync_pwrite(handle.new_cpu_locked_tensor(4096, torch.ones(1)), folder + "/data")
+    """
+    result = FIRST.python(code, status=None)
+    assert result.returncode and "async_io could not read or write a file" in result.stderr
+    FIRST.build_without("async-io-errors", "async_io", tmp_path / "cache")
+    FIRST.python(code, DS_ROCM_COMPAT_CACHE=tmp_path / "cache")

@@ -11,14 +11,18 @@ import torch
 from tiny_models import assert_close, fused_steps, generate, model, tokens
 
 cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # each CPU optimizer asks, and it takes a second
+pytestmark = pytest.mark.usefixtures("pinned_memory_and_streams")
 ADAM = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
 
 
-def engine_for(plain, stage, offload=False, **settings):
+@torch.enable_grad()  # older releases look up each weight's node in the graph
+def engine_for(plain, stage, offload=None, **settings):
     one_rank.start()
     zero = {"stage": stage, "reduce_bucket_size": 50000, "stage3_param_persistence_threshold": 0}
     if offload:
-        zero |= {name: {"device": "cpu"} for name in ("offload_optimizer", "offload_param")[: 1 + (stage == 3)]}
+        zero["offload_optimizer"] = offload
+    if offload and stage == 3:
+        zero["offload_param"] = {**offload, "buffer_size": 300000}
     config = {"train_batch_size": 2, "optimizer": {"type": "AdamW", "params": ADAM}, "zero_optimization": zero}
     trained = copy.deepcopy(plain)
     config |= {"gradient_clipping": 0, **settings}
@@ -36,13 +40,13 @@ def train_both(engine, plain, optimizer, steps):
     engine.eval(), plain.eval()
 
 
-@pytest.mark.parametrize("offload", [False, True], ids=["fused-adam", "offloaded"])
+@pytest.mark.parametrize("offload", [None, {"device": "cpu"}], ids=["fused-adam", "offloaded"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_steps_as_torch_does(stage, offload):
     plain, ids = model("llama"), tokens(2, 8)
     untrained, engine, before = plain(ids)[0], engine_for(plain, stage, offload), torch.rig_gpu.launch_count()
     train_both(engine, plain, torch.optim.AdamW(plain.parameters(), **ADAM), 3)
-    assert (torch.rig_gpu.launch_count() == before) == offload
+    assert (torch.rig_gpu.launch_count() == before) == bool(offload)
     assert (plain(ids)[0] - untrained).abs().max() > 0.5
     assert_close(engine(ids.cuda())[0], plain(ids)[0])
 

@@ -33,6 +33,12 @@ def test_training_and_the_hybrid_engine(stack):
     stack.check("training", TORCHDYNAMO_DISABLE=1)  # ZeRO imports code that torch.compile decorates
 
 
+@FULL
+@pytest.mark.parametrize("stack", [NEWEST.but(deepspeed="0.14.2"), CLUSTER, NEWEST], ids=str)
+def test_offloading_to_a_disk(stack):
+    stack.check("offload", TORCHDYNAMO_DISABLE=1)
+
+
 @pytest.mark.parametrize(("stack", "unreadable"), RELEASES, ids=str)
 def test_tensor_parallelism(stack, unreadable, tmp_path):
     gpus = {"DS_ROCM_RIG_GPUS": f"{stack.gpu},{stack.gpu}", "cwd": TESTS / "models"}

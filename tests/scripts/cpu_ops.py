@@ -39,12 +39,16 @@ def stepped(optimizer_class, weight_decay=0, transposed=False):
     return parameter.detach()
 
 
-def through_a_file(transposed=False):
+def through_a_file(transposed=False, shifted=False, length=None):
     handle = ALL_OPS["async_io"].load().aio_handle(4096, 4, False, True, 1)
     written, read = (handle.new_cpu_locked_tensor(4096, torch.ones(1)) for _ in range(2))
     written.copy_(torch.randn(4096))
     if transposed:
         written, read = written.view(64, 64), torch.zeros(64, 64).T
+    if shifted:
+        written, read = written[16:2064], read[16:2064]
+    if length:
+        written, read = written[:length], read[:length]
     with tempfile.TemporaryDirectory(dir=".") as folder:
         offset = [0] if "file_offset" in handle.sync_pwrite.__doc__ else []
         handle.sync_pwrite(written, f"{folder}/data", *offset)
@@ -55,6 +59,8 @@ def through_a_file(transposed=False):
 op = sys.argv[1]
 if op == "async_io":
     differences = {"plain": through_a_file(), "transposed": through_a_file(transposed=True)}
+    differences["shifted"] = through_a_file(shifted=True)
+    differences["odd-length"] = through_a_file(length=1001)
 else:
     theirs, reference = OPTIMIZERS[op]
     cases = {"plain": {}, "decayed": {"weight_decay": 0.1}, "transposed": {"transposed": True}}

@@ -92,4 +92,18 @@ FIXES = (
         ("async_io",),
         [Rewrite("locked-tensor-size")],
     ),
+    Fix(
+        "async-io-alignment",
+        "Takes a tensor that is not whole sectors through the page cache",
+        "it is not read or written, so ZeRO can lose its steps",
+        ("async_io",),
+        [Rewrite("async-io-alignment")],
+    ),
+    Fix(
+        "async-io-errors",
+        "Ends the process with the cause when a read or a write fails, as on a full disk",
+        "offloaded tensors are lost in silence",
+        ("async_io",),
+        [Patch("async-io-errors")],
+    ),
 )
