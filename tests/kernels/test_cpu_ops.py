@@ -65,3 +65,21 @@ def test_a_failed_write_is_silent_only_without_its_fix(room, tmp_path):
     assert result.returncode and "async_io could not read or write a file" in result.stderr
     FIRST.build_without("async-io-errors", "async_io", tmp_path / "cache")
     FIRST.python(code, DS_ROCM_COMPAT_CACHE=tmp_path / "cache")
+
+
+@FULL
+def test_a_wait_hangs_only_without_its_fix(tmp_path):
+    code = f"""
+        import faulthandler, os, torch, deepspeed
+        op = deepspeed.ops.op_builder.AsyncIOBuilder().load()
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so the waiting thread runs as soon as it is woken
+        handle = op.aio_handle(4096, 4, False, True, 1)
+        for _ in range(500):
+            faulthandler.dump_traceback_later(20, exit=True)
+            for name in "abcd":
+                handle.async_pwrite(torch.ones(1024), {str(tmp_path)!r} + "/" + name)
+            handle.wait()
+    """
+    FIRST.python(code)
+    FIRST.build_without("async-io-deadlock", "async_io", tmp_path / "cache")
+    assert "Timeout" in FIRST.python(code, status=1, DS_ROCM_COMPAT_CACHE=tmp_path / "cache").stderr

@@ -227,13 +227,16 @@ def test_calls_that_the_kernels_do_not_serve(family, capfd):
     assert_same(plain, fast.eval())
 
 
-if since("4.52"):
+if since("4.52") and transformers.__version__ != "5.17.0":  # where the plain model fails to compile too
 
     def test_torch_compile_sees_the_models_own_code():
         plain, fast = proved("llama")
         in_one_graph = not since("5")  # this torch cannot trace even the plain model's decorators there
         ids, compiled = tokens(1, 4), torch.compile(fast.cpu(), backend="eager", fullgraph=in_one_graph)
         assert_close(compiled(ids, use_cache=False)[0], plain(ids)[0])
+
+
+if since("4.52"):
 
     def test_a_static_cache_and_a_4d_mask():
         plain, fast = proved("llama")

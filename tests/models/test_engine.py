@@ -22,7 +22,7 @@ FULL = pytest.mark.full
     ids=str,
 )
 def test_the_engine_equals_transformers(stack):
-    stack.check("engine")
+    stack.check("engine", TORCHDYNAMO_DISABLE=1)  # some releases import code that torch.compile decorates
 
 
 @FULL

@@ -34,7 +34,7 @@ def test_training_and_the_hybrid_engine(stack):
 
 
 @FULL
-@pytest.mark.parametrize("stack", [NEWEST.but(deepspeed="0.14.2"), CLUSTER, NEWEST], ids=str)
+@pytest.mark.parametrize("stack", [OLDEST, CLUSTER, NEWEST], ids=str)
 def test_offloading_to_a_disk(stack):
     stack.check("offload", TORCHDYNAMO_DISABLE=1)
 

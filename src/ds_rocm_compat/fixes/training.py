@@ -106,4 +106,11 @@ FIXES = (
         ("async_io",),
         [Patch("async-io-errors")],
     ),
+    Fix(
+        "async-io-deadlock",
+        "Lets the caller's thread free each tensor, and not the one that read or wrote it",
+        "a wait for the disk can hang for good",
+        ("async_io",),
+        [Rewrite("async-io-deadlock")],
+    ),
 )

@@ -73,6 +73,10 @@ struct RigHooks final : CUDAHooksInterface {
 #else
     void init() const override {}
 #endif
+#if TORCH_VERSION_MINOR >= 7
+    bool isBuilt() const override { return true; }
+    bool isAvailable() const override { return hasCUDA(); }
+#endif
     bool hasCUDA() const override { return rig_gpu_count() > 0; }
     bool hasROCM() const override { return true; }
     bool hasPrimaryContext(DeviceIndex) const override { return true; }
