@@ -113,8 +113,9 @@ class FusedForward(BoundMethod):
         real = slice(None) if step.mask is None else step.mask[:, -step.tokens :].bool().cpu()
         ours, theirs = ours[real], result[0].float().cpu()[real]
         if len(theirs) and theirs.isfinite().all():
-            self._verdicts[kind] = _form_of_cache(step.past, result[1])
-            if not (error := difference(ours, theirs)) <= allowed:
+            if (error := difference(ours, theirs)) <= allowed:
+                self._verdicts[kind] = _form_of_cache(step.past, result[1])
+            else:
                 self._give_up(kind, f"a step on the fused kernels differs from its own by {error:.2g}")
         return result
 

@@ -207,14 +207,8 @@ class Stack:
         dtype = torch.promote_types(hidden.dtype, autocast or hidden.dtype)
         output = torch.empty((len(self.cache_shapes) if every_layer else 1, *hidden.shape), dtype=dtype, device=device)
         scratch = torch.empty(self.kernels.scratch_floats(self._native, rows), dtype=torch.float32, device=device)
-        angles, frequencies, hiding, blas, operand, queries = (
-            (0, 0, 0, 0),
-            (0, 0, 0.0, 0, 0),
-            (0, 0, 0),
-            None,
-            (0, 0),
-            0,
-        )
+        angles, frequencies, hiding = (0, 0, 0, 0), (0, 0, 0.0, 0, 0), (0, 0, 0)
+        blas, operand, queries = None, (0, 0), 0
         if rotary:
             texts, size = rotary[-1].shape[0], self.cache_shapes[0][1]
             require(texts in (1, batch) and size % 2 == 0, "the rotary embedding has an unexpected shape")
@@ -229,10 +223,8 @@ class Stack:
                 cos, sin = (by_row(part, rotary.cos.dtype, size) for part in rotary)
                 angles = cos.data_ptr(), sin.data_ptr(), TYPES[cos.dtype], size * has_each_row
             else:
-                given, positions = (
-                    self._argument(rotary.frequencies, (size // 2,)),
-                    by_row(rotary.positions, torch.int64),
-                )
+                given = self._argument(rotary.frequencies, (size // 2,))
+                positions = by_row(rotary.positions, torch.int64)
                 frequencies = given.data_ptr(), TYPES[given.dtype], rotary.scale, positions.data_ptr(), has_each_row
         if mask is not None:
             fits = mask.shape == (batch, past_tokens + tokens) and mask.device == device
