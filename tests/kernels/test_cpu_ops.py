@@ -47,7 +47,8 @@ def test_a_locked_tensor_overruns_its_memory_without_its_fix(tmp_path):
 @FULL
 def test_async_io_fails_for_parts_of_sectors_without_its_fix(tmp_path):
     FIRST.build_without("async-io-alignment", "async_io", tmp_path)
-    result = FIRST.run("python", SCRIPTS / "cpu_ops.py", "async_io", status=None, DS_ROCM_COMPAT_CACHE=tmp_path)
+    settings = {"status": None, "cwd": tmp_path.parent, "DS_ROCM_COMPAT_CACHE": tmp_path}
+    result = FIRST.run("python", SCRIPTS / "cpu_ops.py", "async_io", **settings)
     assert result.returncode and "Invalid argument" in result.stderr
 
 
