@@ -26,9 +26,10 @@ def test_the_helper_ops_load(op):
         ("lion-sign-mask", "cpu_lion", "plain"),
         ("adagrad-weight-decay", "cpu_adagrad", "decayed"),
         ("strided-parameters", "cpu_adam", "transposed"),
+        ("strided-parameters", "async_io", "handle gaps"),
     ],
 )
-def test_an_optimizer_is_wrong_without_its_fix(fix, op, case, tmp_path):
+def test_a_cpu_op_is_wrong_without_its_fix(fix, op, case, tmp_path):
     FIRST.build_without(fix, op, tmp_path)
     assert FIRST.script("cpu_ops", op, DS_ROCM_COMPAT_CACHE=tmp_path)[case] > 0.01
 

@@ -26,6 +26,14 @@ OPTIMIZERS = {
     "cpu_adagrad": (DeepSpeedCPUAdagrad, torch.optim.Adagrad),
     "cpu_lion": (DeepSpeedCPULion, Lion),
 }
+AIO_SETTINGS = 4096, 4, False, True
+VIEWS = {
+    "plain": lambda tensor: tensor,
+    "transposed": lambda tensor: tensor.view(64, 64).T,
+    "gaps": lambda tensor: tensor[::2],
+    "shifted": lambda tensor: tensor[16:2064],
+    "odd-length": lambda tensor: tensor[:1001],
+}
 
 
 def stepped(optimizer_class, weight_decay=0, transposed=False):
@@ -39,28 +47,29 @@ def stepped(optimizer_class, weight_decay=0, transposed=False):
     return parameter.detach()
 
 
-def through_a_file(transposed=False, shifted=False, length=None):
-    handle = ALL_OPS["async_io"].load().aio_handle(4096, 4, False, True, 1)
+def through_a_file(pair, view):
+    module = ALL_OPS["async_io"].load()
+    handle = module.aio_handle(*AIO_SETTINGS, 1)
     written, read = (handle.new_cpu_locked_tensor(4096, torch.ones(1)) for _ in range(2))
     written.copy_(torch.randn(4096))
-    if transposed:
-        written, read = written.view(64, 64), torch.zeros(64, 64).T
-    if shifted:
-        written, read = written[16:2064], read[16:2064]
-    if length:
-        written, read = written[:length], read[:length]
+    expected = read.zero_().clone()
+    view(expected).copy_(view(written))
+    offset = [0] if "file_offset" in handle.sync_pwrite.__doc__ else []
+    write_to, read_from, rest = {
+        "threads": (handle.sync_pwrite, handle.sync_pread, offset),
+        "handle": (handle.write, handle.read, [False, *offset]),
+        "module": (module.aio_write, module.aio_read, [*AIO_SETTINGS, False]),
+    }[pair]
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        offset = [0] if "file_offset" in handle.sync_pwrite.__doc__ else []
-        handle.sync_pwrite(written, f"{folder}/data", *offset)
-        handle.sync_pread(read, f"{folder}/data", *offset)
-    return read - written
+        write_to(view(written), f"{folder}/data", *rest)
+        read_from(view(read), f"{folder}/data", *rest)
+    return read - expected
 
 
 op = sys.argv[1]
 if op == "async_io":
-    differences = {"plain": through_a_file(), "transposed": through_a_file(transposed=True)}
-    differences["shifted"] = through_a_file(shifted=True)
-    differences["odd-length"] = through_a_file(length=1001)
+    pairs = ("threads", "handle", "module")
+    differences = {f"{pair} {name}": through_a_file(pair, view) for pair in pairs for name, view in VIEWS.items()}
 else:
     theirs, reference = OPTIMIZERS[op]
     cases = {"plain": {}, "decayed": {"weight_decay": 0.1}, "transposed": {"transposed": True}}
