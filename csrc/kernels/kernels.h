@@ -46,7 +46,7 @@ void multiply(const Product& product, Stream stream);
 // The inputs have the weights' type. There is no norm, and 16-byte loads can walk every array.
 void multiply_typed(const Product& product, Stream stream);
 
-// The steps before and after a product that a BLAS library computes.
+// The steps before and after a product that a BLAS library computes. `x`, `out` and the sums are aligned to 16 bytes.
 void normalise(const Product& product, Array operand, Stream stream);
 struct Sums {
     const void* parts[3];

@@ -5,19 +5,6 @@
 namespace ds_rocm_compat::kernels {
 namespace {
 
-template <int V> DS_INLINE void activate_all(Activation activation, float (&values)[V])
-{
-    // One branch for them all.
-    const auto with = [&](Activation known) {
-#pragma unroll
-        for (float& value : values) value = activate(known, value);
-    };
-    if (activation == Activation::Relu) with(Activation::Relu);
-    else if (activation == Activation::Gelu) with(Activation::Gelu);
-    else if (activation == Activation::GeluTanh) with(Activation::GeluTanh);
-    else if (activation == Activation::Silu) with(Activation::Silu);
-}
-
 // With no term but the first, it takes fewer registers, so that more loads are in flight.
 template <typename T, int V, int kTerms> __global__ __launch_bounds__(Cell::kThreads) void mix_runs(Mix m)
 {

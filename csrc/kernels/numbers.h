@@ -35,13 +35,6 @@ DS_INLINE float read(const void* data, Type type, int64_t index)
     return type == Type::Float16 ? to_float(Float16{bits}) : to_float(BFloat16{bits});
 }
 
-DS_INLINE void write(Array array, int64_t index, float value)
-{
-    if (array.type == Type::Float32) assign(static_cast<float*>(array.data)[index], value);
-    else if (array.type == Type::Float16) assign(static_cast<Float16*>(array.data)[index], value);
-    else assign(static_cast<BFloat16*>(array.data)[index], value);
-}
-
 template <typename T> constexpr int kPerLoad = sizeof(platform::Bytes16) / sizeof(T);
 
 // N neighbouring elements in registers. They are loaded 16 bytes at a time, and widened when they are used.
@@ -106,6 +99,27 @@ template <typename T, int N> DS_INLINE void store(T* address, const float (&valu
     }
 }
 
+template <int N> DS_INLINE void read(const void* data, Type type, int64_t index, float (&values)[N])
+{
+    const auto as = [&](auto element) {
+        Pack<decltype(element), N> pack;
+        pack.load(static_cast<const decltype(element)*>(data) + index);
+#pragma unroll
+        for (int i = 0; i < N; i++) values[i] = pack[i];
+    };
+    if constexpr (N == 1) values[0] = read(data, type, index);
+    else if (type == Type::Float32) as(float());
+    else if (type == Type::Float16) as(Float16());
+    else as(BFloat16());
+}
+
+template <int N> DS_INLINE void write(Array array, int64_t index, const float (&values)[N])
+{
+    if (array.type == Type::Float32) store(static_cast<float*>(array.data) + index, values);
+    else if (array.type == Type::Float16) store(static_cast<Float16*>(array.data) + index, values);
+    else store(static_cast<BFloat16*>(array.data) + index, values);
+}
+
 DS_INLINE float activate(Activation activation, float x)
 {
     if (activation == Activation::None) return x;
@@ -114,6 +128,19 @@ DS_INLINE float activate(Activation activation, float x)
     // (1 + tanh y) / 2 is the sigmoid of 2 y.
     const float gate = activation == Activation::Silu ? x : x * (1.59576912f + 0.0713548163f * x * x);
     return x * platform::reciprocal(1 + platform::exponential(-gate));
+}
+
+template <int V> DS_INLINE void activate_all(Activation activation, float (&values)[V])
+{
+    // One branch for them all.
+    const auto with = [&](Activation known) {
+#pragma unroll
+        for (float& value : values) value = activate(known, value);
+    };
+    if (activation == Activation::Relu) with(Activation::Relu);
+    else if (activation == Activation::Gelu) with(Activation::Gelu);
+    else if (activation == Activation::GeluTanh) with(Activation::GeluTanh);
+    else if (activation == Activation::Silu) with(Activation::Silu);
 }
 
 // For the engine, which has only the 16-bit types.

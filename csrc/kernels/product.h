@@ -82,11 +82,11 @@ DS_INLINE Place place_of(const Linear& linear, int output)
     return second < 0 ? Place{0, output} : third < 0 ? Place{1, second} : Place{2, third};
 }
 
-// One element of the result. Made before the sums, so that its loads wait together with those of the weights.
-struct Output {
+// N neighbouring elements of the result. Made before the sums, so that its loads wait together with those of the weights.
+template <int N = 1> struct Output {
     bool exists;
     int64_t index;
-    float bias = 0, second_bias = 0, residual = 0;
+    float bias[N] = {}, second_bias[N] = {}, residual[N] = {};
 
     DS_INLINE Output(const Product& p, bool wanted, int text, int output)
         : exists(wanted && text < p.batch && output < p.linear.outputs()), index(int64_t(text) * p.linear.outputs() + output)
@@ -95,27 +95,31 @@ struct Output {
         const Linear& linear = p.linear;
         const Place place = place_of(linear, output);
         if (const void* biases = place.pick(linear.parts[0].bias, linear.parts[1].bias, linear.parts[2].bias))
-            bias = read(biases, linear.type, place.row);
-        if (linear.gated && linear.parts[1].bias) second_bias = read(linear.parts[1].bias, linear.type, output);
-        if (p.accumulate) residual = p.out[index];
+            read(biases, linear.type, place.row, bias);
+        if (linear.gated && linear.parts[1].bias) read(linear.parts[1].bias, linear.type, output, second_bias);
+        if (p.accumulate) read(p.out, Type::Float32, index, residual);
     }
 
-    DS_INLINE void finish(const Product& p, float sum, float second_sum) const
+    DS_INLINE void finish(const Product& p, const float (&sums)[N], const float (&second_sums)[N]) const
     {
-        float value = activate(p.linear.activation, sum + bias);
-        if (p.linear.gated) value *= second_sum + second_bias;
-        value += residual;
-        if (p.out) p.out[index] = value;
-        if (p.copy.data) write(p.copy, index, value);
+        float values[N];
+#pragma unroll
+        for (int i = 0; i < N; i++) values[i] = sums[i] + bias[i];
+        activate_all(p.linear.activation, values);
+#pragma unroll
+        for (int i = 0; i < N; i++) values[i] = values[i] * (p.linear.gated ? second_sums[i] + second_bias[i] : 1) + residual[i];
+        if (p.out) store(p.out + index, values);
+        if (p.copy.data) write(p.copy, index, values);
     }
 };
+
+template <typename... T> bool are_aligned(const T*... arrays) { return (uintptr_t(arrays) | ...) % sizeof(platform::Bytes16) == 0; }
 
 // Whether 16-byte loads can walk every array, given the length of the weights' rows.
 inline bool loads_are_aligned(const Linear& linear, int row_length)
 {
-    uintptr_t bits = row_length * size_of(linear.type) | uintptr_t(linear.norm.gain) | uintptr_t(linear.norm.shift);
-    for (const Matrix& part : linear.parts) bits |= uintptr_t(part.weight);
-    return bits % sizeof(platform::Bytes16) == 0;
+    return row_length * size_of(linear.type) % sizeof(platform::Bytes16) == 0 &&
+           are_aligned(linear.norm.gain, linear.norm.shift, linear.parts[0].weight, linear.parts[1].weight, linear.parts[2].weight);
 }
 
 }  // namespace ds_rocm_compat::kernels

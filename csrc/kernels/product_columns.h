@@ -41,7 +41,7 @@ template <typename X, typename W, int V, int R, bool kHasNorm> DS_INLINE void su
     int start = threadIdx.x / kAcross;
     fetch(start);
     const int text = threadIdx.x / kStrip, column = threadIdx.x % kStrip;
-    const Output output(p, text < R, first_text + text, blockIdx.y * kStrip + column);
+    const Output<> output(p, text < R, first_text + text, blockIdx.y * kStrip + column);
     if (kHasNorm) inputs.template measure<kThreads>(linear);
 
     float sums[R * V] = {};
@@ -66,7 +66,7 @@ template <typename X, typename W, int V, int R, bool kHasNorm> DS_INLINE void su
     float sum = 0;
 #pragma unroll
     for (int warp = 0; warp < kThreads / kWarp; warp++) sum += partial[warp][column / V][text * V + column % V];
-    output.finish(p, sum, 0);
+    output.finish(p, {sum}, {0});
 }
 
 template <typename X, typename W, int V, int R, bool kHasNorm> __global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)

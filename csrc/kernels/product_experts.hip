@@ -32,8 +32,8 @@ __global__ __launch_bounds__(Cell::kThreads) void pick_sums(Product p, const voi
         if (ends[expert + count / 2] <= cell.row) expert += count / 2 + 1, count -= 1;
     if (cell.row >= p.batch || expert == experts) return;
     if (p.linear.parts[0].bias) p.linear.parts[0].bias = static_cast<const uint16_t*>(p.linear.parts[0].bias) + int64_t(expert) * outputs;
-    Output(p, true, cell.row, cell.column)
-        .finish(p, read(sums, p.linear.type, (int64_t(expert) * p.batch + cell.row) * outputs + cell.column), 0);
+    Output<>(p, true, cell.row, cell.column)
+        .finish(p, {read(sums, p.linear.type, (int64_t(expert) * p.batch + cell.row) * outputs + cell.column)}, {0});
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ template <typename X, typename Row, int R> __global__ __launch_bounds__(kThreads
     int start = member * V;
     fetch(start);
     const int text = member / kRows, slot = member % kRows;
-    const Output output(p, text < R && slot < per_team, blockIdx.x * R + text, first_output + slot);
+    const Output<> output(p, text < R && slot < per_team, blockIdx.x * R + text, first_output + slot);
     const float scale = output.exists ? Row::scale(linear, first_output + slot) : 0;
     Inputs<X, R> inputs(p, blockIdx.x * R);
     if (Row::kHasNorm) inputs.template measure<kThreads>(linear);
@@ -102,7 +102,7 @@ template <typename X, typename Row, int R> __global__ __launch_bounds__(kThreads
     if (!output.exists) return;
     float sum = 0, second_sum = 0;
     for (int i = warp; i < warp + team_size / kWarp; i++) sum += partial[i][member], second_sum += partial[i][member ^ kRows / 2];
-    output.finish(p, sum * scale, second_sum);
+    output.finish(p, {sum * scale}, {second_sum});
 }
 
 template <typename X, typename Row, int R> void launch(const Product& p, Stream stream)

@@ -1,36 +1,41 @@
 // The small steps around the layers, and around a product whose sums a BLAS library does.
+#include "cells.h"
 #include "product.h"
 
 namespace ds_rocm_compat::kernels {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTile = 4 * kThreads;
 
-__global__ __launch_bounds__(kThreads) void normalise_rows(Product p, Array operand)
+template <int N> __global__ __launch_bounds__(kThreads) void normalise_rows(Product p, Array operand)
 {
     const Linear& linear = p.linear;
     Inputs<float, 1> inputs(p, blockIdx.x);
     inputs.measure<kThreads>(linear);
-    const int end = min(int(blockIdx.y + 1) * kTile, linear.inputs);
-    for (int k = blockIdx.y * kTile + threadIdx.x; k < end; k += kThreads) {
-        const float gain = linear.norm.gain ? read(linear.norm.gain, linear.type, k) : 1;
-        const float shift = linear.norm.shift ? read(linear.norm.shift, linear.type, k) : 0;
-        write(operand, int64_t(blockIdx.x) * linear.inputs + k, inputs.normalised(0, inputs.rows[0][k], gain, shift));
+    for (int k = threadIdx.x * N; k < linear.inputs; k += kThreads * N) {
+        float values[N], gains[N], shifts[N] = {};
+        read(inputs.rows[0], Type::Float32, k, values);
+        if (linear.norm.gain) {
+            read(linear.norm.gain, linear.type, k, gains);
+            if (linear.norm.shift) read(linear.norm.shift, linear.type, k, shifts);
+#pragma unroll
+            for (int i = 0; i < N; i++) values[i] = inputs.normalised(0, values[i], gains[i], shifts[i]);
+        }
+        write(operand, int64_t(blockIdx.x) * linear.inputs + k, values);
     }
 }
 
-__global__ __launch_bounds__(kThreads) void complete_rows(Product p, Sums sums)
+template <int N> __global__ __launch_bounds__(Cell::kThreads) void complete_rows(Product p, Sums sums)
 {
     const Linear& linear = p.linear;
-    const int column = blockIdx.y * kThreads + threadIdx.x;
-    const Output output(p, true, blockIdx.x, column);
-    if (!output.exists) return;
-    const Place place = place_of(linear, column);
-    const int64_t width = place.pick(linear.parts[0].outputs, linear.parts[1].outputs, linear.parts[2].outputs);
-    const int64_t index = blockIdx.x * width + place.row;
-    const float sum = read(place.pick(sums.parts[0], sums.parts[1], sums.parts[2]), sums.type, index);
-    output.finish(p, sum, linear.gated ? read(sums.parts[1], sums.type, index) : 0);
+    const Cell cell(linear.outputs() / N);
+    if (cell.row >= p.batch) return;
+    const Place place = place_of(linear, cell.column * N);
+    const int64_t index = cell.row * place.pick(linear.parts[0].outputs, linear.parts[1].outputs, linear.parts[2].outputs) + place.row;
+    float first[N], second[N] = {};
+    read(place.pick(sums.parts[0], sums.parts[1], sums.parts[2]), sums.type, index, first);
+    if (linear.gated) read(sums.parts[1], sums.type, index, second);
+    Output<N>(p, true, cell.row, cell.column * N).finish(p, first, second);
 }
 
 __global__ __launch_bounds__(kThreads) void widen_elements(Array from, float* to, int count)
@@ -58,12 +63,16 @@ Rotary make_rotary(const Frequencies& given, int batch, int head_size, float* ta
 
 void normalise(const Product& p, Array operand, Stream stream)
 {
-    platform::launch(normalise_rows, dim3(p.batch, ceil_div(p.linear.inputs, kTile)), kThreads, 0, stream, p, operand);
+    const Linear& linear = p.linear;
+    const bool in_runs = linear.inputs % kRun == 0 && are_aligned(linear.norm.gain, linear.norm.shift, operand.data);
+    platform::launch(in_runs ? normalise_rows<kRun> : normalise_rows<1>, dim3(p.batch), kThreads, 0, stream, p, operand);
 }
 
 void complete(const Product& p, const Sums& sums, Stream stream)
 {
-    platform::launch(complete_rows, dim3(p.batch, ceil_div(p.linear.outputs(), kThreads)), kThreads, 0, stream, p, sums);
+    bool in_runs = are_aligned(p.copy.data);
+    for (const Matrix& part : p.linear.parts) in_runs &= part.outputs % kRun == 0 && are_aligned(part.bias);
+    Cell::launch(in_runs ? complete_rows<kRun> : complete_rows<1>, p.batch, p.linear.outputs() / (in_runs ? kRun : 1), stream, p, sums);
 }
 
 void widen(Array from, float* to, int count, Stream stream)

@@ -61,9 +61,9 @@ PyObject* make_stack(PyObject* arguments)
 PyObject* scratch_floats(PyObject* arguments)
 {
     PyObject* stack;
-    int rows;
-    unpack(arguments, "Oi", stack, rows);
-    return PyLong_FromLongLong(stack_in(stack).scratch_floats(rows));
+    int batch, tokens;
+    unpack(arguments, "Oii", stack, batch, tokens);
+    return PyLong_FromLongLong(stack_in(stack).scratch_floats(batch, tokens));
 }
 
 PyObject* step(PyObject* arguments)

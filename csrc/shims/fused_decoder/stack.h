@@ -41,7 +41,7 @@ struct Step {
     std::vector<CacheGroup> cache;
     Stream stream;
     Blas blas;  // optional for one token. For more, it also attends before the projection, and heeds no window
-    Array operand;
+    Array operand;  // with `blas`
     void* queries;  // for that attention
 
     int rows() const { return batch * tokens; }
@@ -53,23 +53,28 @@ public:
         : layers_(std::move(layers)), final_norm_(final_norm), width_(layers_.at(0).linears[kQkv].inputs)
     {
         for (const Layer& layer : layers_) {
-            for (const Linear& linear : layer.linears) widest_ = std::max(widest_, linear.outputs());
-            attended_ = std::max(attended_, layer.linears[kProjection].inputs);
+            widest_qkv_ = std::max(widest_qkv_, layer.linears[kQkv].outputs());
+            widest_ = std::max({widest_, widest_qkv_, layer.linears[kUp].outputs()});
         }
     }
 
-    int64_t scratch_floats(int rows) const
+    int64_t scratch_floats(int batch, int tokens) const
     {
+        const int rows = batch * tokens;
+        const int64_t always = room(rows, width_) + room(rows, 2 * head_size());
+        if (tokens > 1) return always + room(rows, widest_qkv_);
         int64_t workspace = 0;
         for (const Layer& layer : layers_) workspace = std::max(workspace, workspace_floats(layer.heads, rows));
-        return room(rows, width_) + room(rows, widest_) + room(rows, attended_) + room(rows, 2 * head_size()) + workspace;
+        return always + room(rows, widest_) + room(rows, attended_width()) + workspace;
     }
 
     void run(const Step& step) const
     {
         const int rows = step.rows();
-        float *hidden = step.scratch, *inner = hidden + room(rows, width_), *attended = inner + room(rows, widest_),
-              *table = attended + room(rows, attended_), *workspace = table + room(rows, 2 * head_size());
+        float *hidden = step.scratch, *table = hidden + room(rows, width_), *inner = table + room(rows, 2 * head_size());
+        float *attended = step.tokens > 1 ? nullptr : inner + room(rows, widest_),
+              *workspace = attended ? attended + room(rows, attended_width()) : nullptr;
+        float* activated = step.blas ? nullptr : inner;  // BLAS takes it straight from the operand
         const Rotary rotary =
             step.frequencies.positions ? make_rotary(step.frequencies, rows, head_size(), table, step.stream) : step.rotary;
         widen(step.input, hidden, rows * width_, step.stream);
@@ -93,8 +98,8 @@ public:
                 if (step.tokens > 1) place_prompt(attention, step.tokens, step.queries, step.stream);
                 else attend(attention, step.stream);
                 product(kProjection, attended, hidden);
-                product(kUp, hidden, inner);
-                product(kDown, inner, hidden, output_of(step, index));
+                product(kUp, hidden, activated, step.operand);
+                product(kDown, activated, hidden, output_of(step, index));
                 keys += 2 * bytes;
             }
         }
@@ -107,6 +112,7 @@ public:
 private:
     static int64_t room(int rows, int width) { return (int64_t(rows) * width + 63) / 64 * 64; }
     int head_size() const { return layers_[0].heads.size; }
+    int attended_width() const { return layers_[0].linears[kProjection].inputs; }
 
     Array output_of(const Step& step, size_t index) const
     {
@@ -117,13 +123,13 @@ private:
     static void compute(const Step& step, int layer, Stage stage, const Product& product)
     {
         if (!step.blas) return multiply(product, step.stream);
-        if (stage != kProjection || step.tokens == 1) normalise(product, step.operand, step.stream);
+        if (product.x) normalise(product, step.operand, step.stream);
         complete(product, step.blas(layer, stage), step.stream);
     }
 
     std::vector<Layer> layers_;
     Norm final_norm_;
-    int width_, widest_ = 0, attended_ = 0;
+    int width_, widest_ = 0, widest_qkv_ = 0;
 };
 
 }  // namespace ds_rocm_compat::decoder

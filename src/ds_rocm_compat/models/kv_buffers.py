@@ -6,6 +6,7 @@ So no view ever changes, and forks, beams, crops and threads are right. The buff
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from typing import NamedTuple
@@ -37,9 +38,8 @@ def _purpose(cache: KVCache, stack: Stack, batch: int) -> tuple[object, ...]:
 
 def no_tokens(stack: Stack, batch: int, dtype: torch.dtype) -> list[Tensor]:
     """Each layer's keys, or its values, before a text begins."""
-    shapes = {shape: (batch, shape[0], 0, shape[1]) for shape in stack.cache_shapes}
-    made = {key: torch.empty(shape, dtype=dtype, device=stack.device) for key, shape in shapes.items()}
-    return [made[shape] for shape in stack.cache_shapes]
+    empty = functools.cache(lambda heads, size: torch.empty(batch, heads, 0, size, dtype=dtype, device=stack.device))
+    return [empty(*shape) for shape in stack.cache_shapes]
 
 
 def claim_room(cache: KVCache, stack: Stack, batch: int, count: int) -> list[CacheGroup]:

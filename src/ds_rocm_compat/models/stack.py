@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .torch_steps import Products, PromptAttention, PromptProducts, WeightsOf
+from .torch_steps import Products, PromptAttention, WeightsOf
 
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in csrc/kernels/kernels.h, like the next four
 LARGEST_HEAD = 256
@@ -21,8 +21,8 @@ Activation = enum.IntEnum("Activation", "NONE RELU GELU GELU_TANH SILU", start=0
 # Our products read the weights once for every four texts. Up to this many reads in a layer, that takes
 # less time than the host needs to start torch's.
 MOST_READS = 64_000_000
-# In a prompt's widest tensor. A longer prompt waits for the GPU whoever launches it, and we would need more memory.
-MOST_PROMPT_ELEMENTS = 1 << 25
+# In a prompt's widest tensor. We hold more for each token than the model does, which would show in a longer prompt.
+MOST_PROMPT_ELEMENTS = 1 << 27
 LARGEST_SIDE = 1 << 17  # keeps a launch's grid within bounds
 
 
@@ -177,6 +177,7 @@ class Stack:
             and layer.down.inputs == layer.up.outputs,
             "the shapes of its weights do not fit together",
         )
+        require(not layer.projection.norm and not layer.down.norm, "it has a norm inside a block")
         head_norms = [self._norm(norm, size) for norm in (layer.query_norm, layer.key_norm)]
         require(not any(centred for *_, centred in head_norms), "it has a layer norm over each head")
         linears = [self._linear(linear) for linear in layer.linears]
@@ -206,25 +207,22 @@ class Stack:
         hidden, rows = self._argument(hidden, (batch, tokens, self.width)), batch * tokens
         dtype = torch.promote_types(hidden.dtype, autocast or hidden.dtype)
         output = torch.empty((len(self.cache_shapes) if every_layer else 1, *hidden.shape), dtype=dtype, device=device)
-        scratch = torch.empty(self.kernels.scratch_floats(self._native, rows), dtype=torch.float32, device=device)
+        floats = self.kernels.scratch_floats(self._native, batch, tokens)
+        scratch = torch.empty(floats, dtype=torch.float32, device=device)
         angles, frequencies, hiding = (0, 0, 0, 0), (0, 0, 0.0, 0, 0), (0, 0, 0)
         blas, operand, queries = None, (0, 0), 0
         if rotary:
             texts, size = rotary[-1].shape[0], self.cache_shapes[0][1]
             require(texts in (1, batch) and size % 2 == 0, "the rotary embedding has an unexpected shape")
             has_each_row = texts * tokens > 1  # else one serves all
-
-            def by_row(tensor: Tensor, dtype: torch.dtype, *width: int) -> Tensor:
-                tensor = self._argument(tensor, (texts, tokens, *width), (dtype,))
-                return torch.cat([tensor] * batch) if has_each_row and texts < batch else tensor
-
+            copies = batch // texts if has_each_row else 1
             if isinstance(rotary, Angles):
                 require(rotary.cos.dtype in TYPES, "the rotary embedding is of another type")
-                cos, sin = (by_row(part, rotary.cos.dtype, size) for part in rotary)
+                cos, sin = (self._repeated(part, (texts, tokens, size), rotary.cos.dtype, copies) for part in rotary)
                 angles = cos.data_ptr(), sin.data_ptr(), TYPES[cos.dtype], size * has_each_row
             else:
                 given = self._argument(rotary.frequencies, (size // 2,))
-                positions = by_row(rotary.positions, torch.int64)
+                positions = self._repeated(rotary.positions, (texts, tokens), torch.int64, copies)
                 frequencies = given.data_ptr(), TYPES[given.dtype], rotary.scale, positions.data_ptr(), has_each_row
         if mask is not None:
             fits = mask.shape == (batch, past_tokens + tokens) and mask.device == device
@@ -234,10 +232,9 @@ class Stack:
             hiding = mask.data_ptr(), mask.element_size(), mask.stride(0)
         if tokens > 1 or batch > self.largest_own_batch:
             room = torch.empty(rows * self._widest_input, dtype=autocast or self.dtype, device=device)
-            blas, operand = Products(room, rows, weights_of), (room.data_ptr(), TYPES[room.dtype])
-            if tokens > 1:
-                attention = self._prompt_attention(cache, batch, tokens, mask)
-                blas, queries = PromptProducts(room, rows, weights_of, attention), attention.queries.data_ptr()
+            attention = self._prompt_attention(cache, batch, tokens, mask) if tokens > 1 else None
+            blas, operand = Products(room, rows, weights_of, attention), (room.data_ptr(), TYPES[room.dtype])
+            queries = attention.queries.data_ptr() if attention else 0
         groups = [
             (buffer.data_ptr(), TYPES[buffer.dtype], buffer.shape[0] // 2, buffer.shape[3], begin, end)
             for buffer, begin, end in cache
@@ -258,6 +255,10 @@ class Stack:
         held = [tensor for buffer, begin, end in cache for tensor in buffer[..., begin : end + tokens, :].unbind()]
         queries = held[0].new_empty((batch, tokens, self._query_heads, held[0].shape[3])).transpose(1, 2)
         return PromptAttention(queries, held, self.cache_shapes[0][1], self._scales, mask)
+
+    def _repeated(self, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, copies: int) -> Tensor:
+        tensor = self._argument(tensor, shape, (dtype,))
+        return torch.cat([tensor] * copies) if copies > 1 else tensor
 
     def _argument(self, tensor: Tensor, shape: tuple[int, ...], dtypes: Container[torch.dtype] = TYPES) -> Tensor:
         fits = type(tensor) is Tensor and tensor.shape == shape and tensor.device == self.device

@@ -12,26 +12,6 @@ PROJECTION = 1  # among a layer's products
 WeightsOf = Callable[[int, int], Sequence[Tensor]]  # by layer and product, as [outputs, inputs]
 
 
-class Products:
-    """The kernels leave each product's operand in `room`."""
-
-    def __init__(self, room: Tensor, rows: int, weights_of: WeightsOf) -> None:
-        self.room, self._rows, self._weights_of = room, rows, weights_of
-        self._operands: dict[int, Tensor] = {}
-        self._sums: list[Tensor] = []  # kept until the kernel that reads them has been launched
-
-    def __call__(self, layer: int, product: int) -> tuple[int, ...]:
-        weights = self._weights_of(layer, product)
-        operand = self._operand(layer, product, weights[0].shape[1])
-        self._sums = [F.linear(operand, weight) for weight in weights]
-        return tuple(sums.data_ptr() for sums in self._sums)
-
-    def _operand(self, layer: int, product: int, width: int) -> Tensor:
-        if width not in self._operands:
-            self._operands[width] = self.room[: self._rows * width].view(self._rows, width)
-        return self._operands[width]
-
-
 class PromptAttention:
     """The kernels leave the keys and values in the cache, and the queries in `queries`. All have padded heads."""
 
@@ -58,14 +38,24 @@ class PromptAttention:
         return attended if attended.shape[3] == self._head_size else attended[..., : self._head_size]
 
 
-class PromptProducts(Products):
-    """The projection's operand is the result of torch's attention."""
+class Products:
+    """The kernels leave each product's operand in `room`. In a prompt, the projection's is the attention's result."""
 
-    def __init__(self, room: Tensor, rows: int, weights_of: WeightsOf, attention: PromptAttention) -> None:
-        super().__init__(room, rows, weights_of)
-        self._attention = attention
+    def __init__(self, room: Tensor, rows: int, weights_of: WeightsOf, attention: PromptAttention | None) -> None:
+        self._room, self._rows, self._weights_of, self._attention = room, rows, weights_of, attention
+        self._operands: dict[int, Tensor] = {}
+        self._sums: list[Tensor] = []  # kept until the kernel that reads them has been launched
+
+    def __call__(self, layer: int, product: int) -> tuple[int, ...]:
+        self._sums.clear()
+        weights = self._weights_of(layer, product)
+        operand = self._operand(layer, product, weights[0].shape[1])
+        self._sums = [F.linear(operand, weight) for weight in weights]
+        return tuple(sums.data_ptr() for sums in self._sums)
 
     def _operand(self, layer: int, product: int, width: int) -> Tensor:
-        if product != PROJECTION:
-            return super()._operand(layer, product, width)
-        return self._attention(layer).reshape(-1, width).to(self.room.dtype)
+        if self._attention and product == PROJECTION:
+            return self._attention(layer).reshape(-1, width).to(self._room.dtype)
+        if width not in self._operands:
+            self._operands[width] = self._room[: self._rows * width].view(self._rows, width)
+        return self._operands[width]

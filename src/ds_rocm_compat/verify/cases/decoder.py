@@ -58,6 +58,7 @@ SHAPES = Shapes(
         *((72, 1100, 4, 2, 16, 7, 9, style + BY_TORCH) for style in ("gpt2", "qwen")),
         *((64, 136, 4, 2, 16, batch, past, style, 5) for style in PROMPT_STYLES for batch, past in ((1, 0), (3, 4))),
         (50, 37, 9, 3, 6, 2, 0, "qwen", 3),
+        (2056, 40, 2, 2, 8, 1, 0, "gpt2", 3),  # more than a block norms at once
     ],
     sweep=[
         *((32, 32, 2, 1, size, 2, 20, "qwen") for size in (2, 4, 8, 10, 24, 32, 40, 80, 96, 128, 160, 192, 254)),
