@@ -16,11 +16,19 @@ template <typename Unit> DS_INLINE void copy_part(const Copy& c, const Cell& cel
     const int row = c.picks ? c.picks[cell.row] : uint32_t(cell.row) % c.sizes[3];
     const Unit* from = static_cast<const Unit*>(c.from) + outer / c.sizes[1] * c.strides[0] + outer % c.sizes[1] * c.strides[1] +
                        matrix % c.sizes[2] * c.strides[2] + row * c.strides[3];
+    int columns[kUnitsEach<Unit>];  // all found first, so that their loads wait together
+#pragma unroll
+    for (int i = 0; i < kUnitsEach<Unit>; i++) columns[i] = min(cell.column + i * apart, c.columns - 1);
+    if (c.picks) {
+        const int* picks = c.picks + int64_t(matrix) * c.sizes[3];
+#pragma unroll
+        for (int& column : columns) column = picks[column];
+    }
+    const int filled = c.picks || row < c.rows ? c.columns : 0;
     Unit units[kUnitsEach<Unit>] = {};
 #pragma unroll
-    for (int i = 0, column = cell.column; i < kUnitsEach<Unit>; i++, column += apart)
-        if ((c.picks || row < c.rows) && column < c.columns)
-            units[i] = from[(c.picks ? c.picks[int64_t(matrix) * c.sizes[3] + column] : column) * c.strides[4]];
+    for (int i = 0; i < kUnitsEach<Unit>; i++)
+        if (cell.column + i * apart < filled) units[i] = from[columns[i] * c.strides[4]];
 #pragma unroll
     for (int i = 0, column = cell.column; i < kUnitsEach<Unit>; i++, column += apart)
         if (column < c.sizes[4]) static_cast<Unit*>(c.to)[cell.row * c.sizes[4] + column] = units[i];

@@ -65,7 +65,11 @@ struct Teams {
     }
 };
 
-DS_INLINE uint32_t team_index(int team) { return blockIdx.x * (blockDim.x / team) + threadIdx.x / team; }
+DS_INLINE uint32_t team_index(int team)
+{
+    const int bits = __ffs(team) - 1;
+    return blockIdx.x * (blockDim.x >> bits) + (threadIdx.x >> bits);
+}
 
 // Every thread of the block must come here. Each use in a kernel needs a `partial` of its own.
 template <typename Combine> DS_INLINE float across_team(float value, int team, float (&partial)[kLargestTeam / kWarp], Combine combine)
