@@ -1,5 +1,6 @@
 """Runs commands on the rig's stacks."""
 
+import contextlib
 import functools
 import json
 import os
@@ -125,7 +126,12 @@ def finish(process, status=0):
 
 
 def last_json(result):
-    return json.loads([line for line in result.stdout.splitlines() if line.startswith(("{", "[{", "[[", '["'))][-1])
+    """DeepSpeed logs to the same stream, also in lines that start with a bracket."""
+    for line in reversed(result.stdout.splitlines()):
+        with contextlib.suppress(json.JSONDecodeError):
+            if isinstance(value := json.loads(line), (dict, list)):
+                return value
+    raise AssertionError(f"no JSON in: {result.stdout}")
 
 
 def linked_copy(source, target, *without):
