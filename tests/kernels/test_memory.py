@@ -9,3 +9,9 @@ from stacks import NEWEST
 def test_it_grows_with_the_tokens_and_not_with_their_square(gpu, longest):
     for short, long in NEWEST.but(gpu=gpu).script("prompt_memory", 1000, longest):
         assert short < long < 1.2 * short * longest / 1000
+
+
+@pytest.mark.parametrize("gpu", ["gfx942", "gfx1100"])
+def test_so_it_does_on_the_fused_route(gpu):
+    for short, long in NEWEST.but(gpu=gpu).script("fused_prompt_memory", 1100, 4400):
+        assert short < long < 1.2 * short * 4

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tiny_models import FAMILIES, assert_close, call, fused_steps, logits, pair, since, tokens
 
-from ds_rocm_compat.models import stack
+from ds_rocm_compat.models import stack, torch_steps
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 # In 4.42, GPT-2's default attention is itself wrong for several tokens after a cache, so the proof fails there.
@@ -79,6 +79,23 @@ def test_autocast_with_fp32_embeddings(family, weights):
         assert {state.dtype for state in states} == {torch.float32}
         results.append(torch.cat(states, 1))
     assert_close(*results[1:], torch.float16)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("padding", [0, 4])
+def test_queries_a_few_at_a_time(family, padding, monkeypatch):
+    monkeypatch.setattr(torch_steps, "QUERIES_AT_ONCE", 3)
+    plain, fast = pair(family, **SOUND)
+    ids, mask = tokens(2, 15), torch.ones(2, 15, dtype=torch.long, device="cuda")
+    mask[1, :padding] = 0
+
+    def read(made):
+        first = call(made, ids[:, :8], attention_mask=mask[:, :8])
+        return torch.cat([first[0], call(made, ids[:, 8:], first[1], attention_mask=mask)[0]], 1)[mask.bool()]
+
+    read(fast)
+    with fused_steps(prompts=2):
+        assert_close(read(fast), read(plain))
 
 
 def test_token_types():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PROJECTION = 1  # among a layer's products
+QUERIES_AT_ONCE = 1024  # where scores or a mask are held for each, so that memory grows with the keys alone
 WeightsOf = Callable[[int, int], Sequence[Tensor]]  # by layer and product, as [outputs, inputs]
 
 
@@ -19,23 +20,50 @@ class PromptAttention:
         self, queries: Tensor, cache: Sequence[Tensor], head_size: int, scales: Sequence[float], mask: Tensor | None
     ) -> None:
         self.queries, self._cache, self._head_size, self._scales = queries, cache, head_size, scales
-        tokens, keys = queries.shape[2], cache[0].shape[2]
-        self._visible = None
-        if mask is not None or keys > tokens:
-            self._visible = torch.ones(tokens, keys, dtype=torch.bool, device=queries.device).tril(keys - tokens)
-            if mask is not None:
-                visible = self._visible & mask.bool()[:, None, None]
-                self._visible = visible | ~visible.any(-1, keepdim=True)  # padding that saw nothing would be NaN
+        tokens = queries.shape[2]
+        self._mask, self._past = None if mask is None else mask.bool()[:, None, None], cache[0].shape[2] - tokens
+        self._is_plain = mask is None and not self._past
+        self._is_whole = tokens <= QUERIES_AT_ONCE or (self._is_plain and _has_fused_attention(queries))
+        self._whole_mask = self._visible(0, tokens) if self._is_whole and not self._is_plain else None
 
     def __call__(self, layer: int) -> Tensor:
         """As [batch, tokens, heads, head size]."""
         keys, values = self._cache[2 * layer : 2 * layer + 2]
         if (group := self.queries.shape[1] // keys.shape[1]) > 1:
             keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-        attended = F.scaled_dot_product_attention(
-            self.queries, keys, values, self._visible, is_causal=self._visible is None, scale=self._scales[layer]
-        ).transpose(1, 2)
-        return attended if attended.shape[3] == self._head_size else attended[..., : self._head_size]
+        scale = self._scales[layer]
+        if self._is_whole:
+            attended = F.scaled_dot_product_attention(
+                self.queries, keys, values, self._whole_mask, is_causal=self._is_plain, scale=scale
+            )
+        else:
+            attended = self._in_parts(keys, values, scale)
+        return (attended if attended.shape[3] == self._head_size else attended[..., : self._head_size]).transpose(1, 2)
+
+    def _in_parts(self, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """The longest first, so that the allocator can give the others its memory."""
+        attended, tokens = torch.empty_like(self.queries), self.queries.shape[2]
+        for first in reversed(range(0, tokens, QUERIES_AT_ONCE)):
+            end = min(first + QUERIES_AT_ONCE, tokens)
+            seen = (tensor[:, :, : self._past + end] for tensor in (keys, values))
+            attended[:, :, first:end] = F.scaled_dot_product_attention(
+                self.queries[:, :, first:end], *seen, self._visible(first, end), scale=scale
+            )
+        return attended
+
+    def _visible(self, first: int, end: int) -> Tensor:
+        """The keys that these queries see, up to the last one's own."""
+        keys = self._past + end
+        visible = torch.ones(end - first, keys, dtype=torch.bool, device=self.queries.device).tril(self._past + first)
+        if self._mask is None:
+            return visible
+        visible = visible & self._mask[..., :keys]
+        return visible | ~visible.any(-1, keepdim=True)  # padding that saw nothing would be NaN
+
+
+def _has_fused_attention(queries: Tensor) -> bool:
+    """A Radeon has none with older releases of torch."""
+    return bool(torch._fused_sdp_choice(queries, queries, queries, is_causal=True) > 0)
 
 
 class Products:
