@@ -1,4 +1,4 @@
-// Copies that reorder, pad or pick, in one launch.
+// Copies that reorder, pad, pick or sort, in one launch.
 #pragma once
 
 #include "types.h"
@@ -12,7 +12,6 @@ struct Copy {
     int element_size, sizes[5];
     int64_t strides[5];
     int rows, columns;
-    const int* picks;  // optional: for each matrix, the rows to take, which are also the columns
 };
 
 // Up to three, with one element size and rows of one length.
@@ -20,7 +19,23 @@ struct Copies {
     Copy each[3];
 };
 
+// To contiguous square matrices. Each takes the next `kept` picks as its rows and as its columns, from the sources in turn.
+struct Pick {
+    const void* from;
+    void* to;
+    const int* picks;
+    int element_size, matrices, sources, kept;
+    int64_t strides[3];
+};
+
 void launch(const Copies& copies, Stream stream);
+void launch(const Pick& pick, Stream stream);
+
+// Calls `with` with an integer of an element's size.
+template <typename With> void dispatch_unit(int size, With with)
+{
+    size == 1 ? with(uint8_t()) : size == 2 ? with(uint16_t()) : size == 4 ? with(uint32_t()) : with(uint64_t());
+}
 
 constexpr int kLongestSortedRow = 4096;
 void sort_rows(int* values, int64_t rows, int length, Stream stream);

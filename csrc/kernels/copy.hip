@@ -13,22 +13,14 @@ template <typename Unit> constexpr int kUnitsEach = sizeof(Unit) < sizeof(platfo
 template <typename Unit> DS_INLINE void copy_part(const Copy& c, const Cell& cell, int apart)
 {
     const uint32_t matrix = uint32_t(cell.row) / c.sizes[3], outer = matrix / c.sizes[2];
-    const int row = c.picks ? c.picks[cell.row] : uint32_t(cell.row) % c.sizes[3];
+    const int row = uint32_t(cell.row) % c.sizes[3];
     const Unit* from = static_cast<const Unit*>(c.from) + outer / c.sizes[1] * c.strides[0] + outer % c.sizes[1] * c.strides[1] +
                        matrix % c.sizes[2] * c.strides[2] + row * c.strides[3];
-    int columns[kUnitsEach<Unit>];  // all found first, so that their loads wait together
-#pragma unroll
-    for (int i = 0; i < kUnitsEach<Unit>; i++) columns[i] = min(cell.column + i * apart, c.columns - 1);
-    if (c.picks) {
-        const int* picks = c.picks + int64_t(matrix) * c.sizes[3];
-#pragma unroll
-        for (int& column : columns) column = picks[column];
-    }
-    const int filled = c.picks || row < c.rows ? c.columns : 0;
+    const int filled = row < c.rows ? c.columns : 0;
     Unit units[kUnitsEach<Unit>] = {};
 #pragma unroll
-    for (int i = 0; i < kUnitsEach<Unit>; i++)
-        if (cell.column + i * apart < filled) units[i] = from[columns[i] * c.strides[4]];
+    for (int i = 0, column = cell.column; i < kUnitsEach<Unit>; i++, column += apart)
+        if (column < filled) units[i] = from[column * c.strides[4]];
 #pragma unroll
     for (int i = 0, column = cell.column; i < kUnitsEach<Unit>; i++, column += apart)
         if (column < c.sizes[4]) static_cast<Unit*>(c.to)[cell.row * c.sizes[4] + column] = units[i];
@@ -53,7 +45,7 @@ bool widen_units(Copies& copies)
     for (const Copy& c : copies.each) {
         const int64_t counts = c.sizes[4] | c.columns | c.strides[0] | c.strides[1] | c.strides[2] | c.strides[3];
         const bool is_cut = counts % each || (uintptr_t(c.from) | uintptr_t(c.to)) % sizeof(platform::Bytes16);
-        if (rows_of(c) && (c.picks || c.strides[4] != 1 || is_cut)) return false;
+        if (rows_of(c) && (c.strides[4] != 1 || is_cut)) return false;
     }
     for (Copy& c : copies.each) {
         c.sizes[4] /= each, c.columns /= each;
@@ -73,12 +65,8 @@ void launch(const Copies& given, Stream stream)
         Cell::launch(copy_units<Unit>, rows_of(c[0]) + rows_of(c[1]) + rows_of(c[2]), ceil_div(c->sizes[4], kUnitsEach<Unit>), stream,
                      copies);
     };
-    const int size = copies.each[0].element_size;
     if (widen_units(copies)) with(platform::Bytes16());
-    else if (size == 1) with(uint8_t());
-    else if (size == 2) with(uint16_t());
-    else if (size == 4) with(uint32_t());
-    else with(uint64_t());
+    else dispatch_unit(copies.each[0].element_size, with);
 }
 
 }  // namespace ds_rocm_compat::kernels

@@ -82,9 +82,13 @@ inline Tensor mask_gather_bert(Tensor& mask, Tensor& indices)
     call.require(indices.dim() == 3 && indices.size(1) == mask.size(0), "indices must be [layers, batch, tokens], not ", indices.sizes());
     check_range(call, indices, mask.size(2));
     const Tensor picks = call.check(indices.scalar_type() == at::kInt ? indices : indices.to(at::kInt), "indices", at::kInt).contiguous();
-    const int64_t kept = indices.size(2);
-    return padded_copy(call, mask, {indices.size(0), mask.size(0), 1, kept, kept}, {0, mask.stride(0), 0, mask.stride(2), mask.stride(3)},
-                       kept, kept, pointer<int>(picks));
+    call.require(picks.numel() <= INT32_MAX && mask.element_size() <= 8, "the tensor is too large");
+    const int layers = picks.size(0), batch = picks.size(1), kept = picks.size(2);
+    const Tensor masks = empty_on_gpu({layers, batch, 1, kept, kept}, mask.scalar_type());
+    kernels::Pick pick{data(mask), data(masks), pointer<int>(picks), int(mask.element_size()), layers * batch, batch, kept};
+    pick.strides[0] = mask.stride(0), pick.strides[1] = mask.stride(2), pick.strides[2] = mask.stride(3);
+    launch(pick, stream());
+    return masks;
 }
 
 inline Tensor mask_gather_gpt(Tensor& mask, int tokens)

@@ -37,7 +37,7 @@ FIXES = (
         ("random_ltd",),
         [
             Shim("random_ltd", "random_ltd/pt_binding.cpp"),
-            Replace(("token_sort.cu", "slice_attn_masks.cu"), kernels("copy sort")),
+            Replace(("token_sort.cu", "slice_attn_masks.cu"), kernels("copy pick sort")),
         ],
         case="mask_gather_bert",
     ),

@@ -43,11 +43,16 @@ def token_scatter(t: Trial, channels: int) -> None:
     t.expect(t.call(*by_token, indices, False), expected.transpose(0, 1), slack=0)
 
 
-@check("random_ltd", "mask_gather_bert")
-def mask_gather_bert(t: Trial) -> None:
-    mask, indices = t.random(2, 1, 9, 9), _chosen(t, 3, 2, 4, of=9)
-    expected = mask[torch.arange(2)[:, None, None], 0, indices[..., None], indices[..., None, :]]
-    t.expect(t.call(mask, indices), expected.unsqueeze(2), slack=0)
+@check(
+    "random_ltd",
+    "mask_gather_bert",
+    Shapes([(3, 2, 4, 9), (2, 3, 150, 301)], [(1, 1, 1, 1), (2, 2, 0, 5), (1, 1, 4100, 4200)]),
+)
+def mask_gather_bert(t: Trial, layers: int, batch: int, kept: int, tokens: int) -> None:
+    mask, indices = t.random(batch, 1, tokens, tokens), _chosen(t, layers, batch, kept, of=tokens)
+    expected = mask[torch.arange(batch)[:, None, None], 0, indices[..., None], indices[..., None, :]].unsqueeze(2)
+    t.expect(t.call(mask, indices), expected, slack=0)
+    t.expect(t.call(t.gpu(mask).mT, indices), expected.mT, slack=0)
 
 
 @check("random_ltd", "mask_gather_gpt")
