@@ -36,9 +36,11 @@ LLAMA_1B = decoder("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=T
 LLAMA_8B = decoder("llama", 32, 4096, 14336, 32, 8, 128256)
 
 
-def time_prompt(model, work):
+def time_prompt(model, work, padding=0):
     ids = timing.prompt_for(model, work)
-    return timing.seconds(lambda: model(ids, attention_mask=torch.ones_like(ids), use_cache=True))
+    mask = torch.ones_like(ids)
+    mask[0, :padding] = 0
+    return timing.seconds(lambda: model(ids, attention_mask=mask, use_cache=True))
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ OTHER_SIZES = {
     "qwen2": Row(decoder("qwen2", 24, 896, 4864, 14, 2, 151936), BF16, replace(SHORT, batch=8, prompt=2000)),
     "qwen3": Row(decoder("qwen3", 28, 2048, 6144, 16, 8, 151936, head_dim=128), BF16, replace(SHORT, batch=32)),
     "mistral": Row(decoder("mistral", 32, 4096, 14336, 32, 8, 32000), FP16, replace(SHORT, batch=4, prompt=5000)),
+    # The largest prompts that the route takes, beside few weights: its worst case for memory.
+    "gpt2-full": Row(gpt2(12, 768, 12, 50257), FP16, replace(SHORT, batch=43, prompt=1000)),
+    "smollm-full": Row(decoder("llama", 30, 576, 1536, 9, 3, 49152), BF16, replace(SHORT, batch=40, prompt=2100)),
 }
 ROWS = GOALS | OTHER_SIZES
 
@@ -117,6 +122,8 @@ def measure(name, row, rounds, skipped, bandwidth):
     report(name, "generate", timing.contest(timers, rounds, warm_ups=1 + ("compile" in rivals)))
     if work.beams == 1:
         report(name, "prompt", timing.contest_of(models, time_prompt, work, rounds))
+        padded = functools.partial(time_prompt, padding=work.prompt // 3)
+        report(name, "padded", timing.contest_of(models, padded, work, rounds))
         report(name, "forward", forward := timing.contest_of(models, timing.time_forward, work, rounds))
         read = sum(weight.nbytes for weight in plain.base_model.parameters())
         read += plain.lm_head.weight.nbytes - plain.get_input_embeddings().weight.nbytes
