@@ -38,6 +38,7 @@ template <typename With> void dispatch_unit(int size, With with)
 }
 
 constexpr int kLongestSortedRow = 4096;
-void sort_rows(int* values, int64_t rows, int length, Stream stream);
+// Right for any values, and quick for those that are spread between 0 and `limit`.
+void sort_rows(int* values, int64_t rows, int length, int64_t limit, Stream stream);
 
 }  // namespace ds_rocm_compat::kernels

@@ -6,12 +6,12 @@
 namespace ds_rocm_compat::random_ltd {
 
 // Upstream's sort overruns its shared memory beyond 2048 tokens.
-inline Tensor token_sort(Tensor& ids, int64_t /*original_tokens*/)
+inline Tensor token_sort(Tensor& ids, int64_t original_tokens)
 {
     const Call call("token_sort_", ids, at::kFloat);
     if (ids.scalar_type() != at::kInt || !ids.is_contiguous() || !ids.numel() || call.width() > kernels::kLongestSortedRow)
         return ids.copy_(std::get<0>(ids.sort(-1)));
-    kernels::sort_rows(pointer<int>(ids), call.rows(), call.width(), stream());
+    kernels::sort_rows(pointer<int>(ids), call.rows(), call.width(), original_tokens, stream());
     return ids;
 }
 

@@ -22,7 +22,7 @@ def _chosen(t: Trial, *shape: int, of: int) -> torch.Tensor:
 )
 def token_sort(t: Trial, kept: int, tokens: int) -> None:
     indices = _chosen(t, 2, 2, kept, of=tokens)
-    for given in (indices, indices // 3):  # the second has repeats
+    for given in (indices, indices // 3, (indices - tokens // 2) * 4):  # with repeats, and beyond both ends
         t.expect(t.call(given, tokens), given.sort().values, slack=0)
 
 
