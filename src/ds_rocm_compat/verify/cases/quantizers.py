@@ -18,6 +18,7 @@ GROUPS = Shapes(
     draw=lambda random: (4 * random.randint(1, 9), 2 * random.randint(2, 2000)),
 )
 FEW_GROUPS = Shapes(GROUPS.quick, [(4, size) for size in (8, 136, 512, 8200, 40960, 40968, 98312)], GROUPS.draw)
+REDUCED_GROUPS = Shapes([(4, 64), (4, 100), (4, 2048)], FEW_GROUPS.sweep[1:])
 
 
 def _kind(t: Trial, symmetric: bool) -> Any:
@@ -93,7 +94,7 @@ def swizzle_quant(t: Trial, groups: int, size: int) -> None:
         )
 
 
-@check(OP, "quantized_reduction", Shapes([(4, 64), (4, 100), (4, 2048)], FEW_GROUPS.sweep[1:]), HALF)
+@check(OP, "quantized_reduction", REDUCED_GROUPS, HALF)
 def quantized_reduction(t: Trial, groups: int, size: int) -> None:
     for bits, symmetric in FORMATS:
         codes, parameters = _random_codes(t, 2 * groups, size, bits, symmetric)
@@ -117,22 +118,29 @@ def reduction_into_other_groups(t: Trial, groups: int) -> None:
     _expect_quantized(t, t.call(codes, parameters, 12, groups, 4, _kind(t, False), 3), total, 4, False)
 
 
-def _expect_feedback(t: Trial, result: list[torch.Tensor], values: torch.Tensor, error: torch.Tensor) -> None:
-    _expect_quantized(t, result, values + error, 4, True)
-    t.expect(t.gpu(error), error.lerp(values + error - _decoded(result[0], result[1], 4), 0.25), slack=4)
+def _expect_feedback(
+    t: Trial, result: list[torch.Tensor], values: torch.Tensor, error: torch.Tensor, bits: int, symmetric: bool
+) -> None:
+    _expect_quantized(t, result, values + error, bits, symmetric)
+    t.expect(t.gpu(error), error.lerp(values + error - _decoded(result[0], result[1], bits), 0.25), slack=4)
 
 
-@check(OP, "loco_swizzle_quant", Shapes([(4, 256), (8, 100)], [(4, 40000)]), HALF, in_every_release=False)
+@check(OP, "loco_swizzle_quant", FEW_GROUPS, HALF, in_every_release=False)
 def loco_swizzle_quant(t: Trial, groups: int, size: int) -> None:
-    values, error = _values(t, groups, size), t.random(groups, size, scale=0.2)
-    _expect_feedback(t, t.call(values, error, 0.75, groups, 4, _kind(t, True), 1, 2, 2), _swizzled(values), error)
+    for bits, symmetric in FORMATS:
+        values, error = _values(t, groups, size), t.random(groups, size, scale=0.2)
+        result = t.call(values, error, 0.75, groups, bits, _kind(t, symmetric), 1, 2, 2)
+        _expect_feedback(t, result, _swizzled(values), error, bits, symmetric)
 
 
-@check(OP, "loco_quantized_reduction", Shapes([(4, 256), (8, 100)]), HALF, in_every_release=False)
+@check(OP, "loco_quantized_reduction", REDUCED_GROUPS, HALF, in_every_release=False)
 def loco_quantized_reduction(t: Trial, groups: int, size: int) -> None:
-    (codes, parameters), error = _random_codes(t, 2 * groups, size, 4, True), t.random(groups, size, scale=0.2)
-    total = _decoded(codes, parameters, 4).view(2, groups, size).sum(0)
-    _expect_feedback(t, t.call(codes, parameters, error, 0.75, 2 * groups, groups, 4, _kind(t, True), 2), total, error)
+    for bits, symmetric in FORMATS:
+        codes, parameters = _random_codes(t, 2 * groups, size, bits, symmetric)
+        total = _decoded(codes, parameters, bits).view(2, groups, size).sum(0)
+        error = t.random(groups, size, scale=0.2)
+        result = t.call(codes, parameters, error, 0.75, 2 * groups, groups, bits, _kind(t, symmetric), 2)
+        _expect_feedback(t, result, total, error, bits, symmetric)
 
 
 def fake_quantize(t: Trial, groups: int, size: int) -> None:
