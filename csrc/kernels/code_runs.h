@@ -1,4 +1,4 @@
-// Reads runs of V codes.
+// Reads runs of V codes: 1, 4 or 8.
 #pragma once
 
 #include "codes.h"
@@ -13,13 +13,13 @@ template <int V> DS_INLINE void add_decoded(const Codes& c, int64_t group, int64
     if constexpr (V == 1) {
         values[0] += (c.bits == 8 ? c.data[first] : int8_t(c.data[first / 2] << first % 2 * 4) >> 4) * step + offset;
     } else if (c.bits == 8) {
-        const uint64_t run = reinterpret_cast<const uint64_t*>(c.data)[first / kRun];
+        const auto run = *reinterpret_cast<const std::conditional_t<V == 8, uint64_t, uint32_t>*>(c.data + first);
 #pragma unroll
-        for (int i = 0; i < kRun; i++) values[i] += int8_t(run >> 8 * i) * step + offset;
+        for (int i = 0; i < V; i++) values[i] += int8_t(run >> 8 * i) * step + offset;
     } else {
-        const uint32_t run = reinterpret_cast<const uint32_t*>(c.data)[first / kRun];
+        const uint32_t run = *reinterpret_cast<const std::conditional_t<V == 8, uint32_t, uint16_t>*>(c.data + (first >> 1));
 #pragma unroll
-        for (int i = 0; i < kRun; i++) values[i] += (int32_t(run << (28 - 4 * (i ^ 1))) >> 28) * step + offset;
+        for (int i = 0; i < V; i++) values[i] += (int32_t(run << (28 - 4 * (i ^ 1))) >> 28) * step + offset;
     }
 }
 

@@ -8,10 +8,14 @@ template <typename T, int V> __global__ __launch_bounds__(Cell::kThreads) void d
 {
     const Cell cell(codes.group_size / V);
     if (cell.row >= groups) return;
-    const int64_t first = cell.row * codes.group_size + int64_t(cell.column) * V;
-    float values[V] = {};
-    add_decoded(codes, cell.row, first, values);
-    store(out + first, values);
+    // In fp32 a thread takes two short runs, far apart, so that a warp's stores leave no gaps.
+    constexpr int N = V == 1 ? 1 : kPerLoad<T>, kParts = V / N;
+    const int64_t first = cell.row * codes.group_size + int64_t(cell.column) * N, apart = codes.group_size / kParts;
+    float values[kParts][N] = {};
+#pragma unroll
+    for (int part = 0; part < kParts; part++) add_decoded(codes, cell.row, first + part * apart, values[part]);
+#pragma unroll
+    for (int part = 0; part < kParts; part++) store(out + first + part * apart, values[part]);
 }
 
 }  // namespace
