@@ -41,7 +41,7 @@ def measure(op, function, label, make, size):
     is_right = "_sr_" in function or stock_agrees(modules, function, make, size)
     made = {who: make(module, size) for who, module in modules.items()}
     calls = {who: functools.partial(getattr(modules[who], function), *made[who][0]) for who in made}
-    times = microseconds(calls, lambda who: made[who][1](), count=100 if size.is_small else 20, rounds=7)
+    times = microseconds(calls, lambda who: made[who][1](), count=100 if size.is_small else 20, rounds=21)
     name, gain = f"{op}.{function}{label} {size}", times["stock"] / times["ours"]
     print(
         f"{name:<92}{times['ours']:9.1f} us{times['stock']:9.1f} us{gain:6.2f}x" + " (stock is wrong)" * (not is_right),

@@ -17,8 +17,8 @@ inline void multiply(const Tensor& output, const Tensor& input, const Tensor& we
     const int64_t inputs = weight.size(transposed), outputs = weight.size(!transposed), rows = rows_of(output).count;
     if (!rows) return;
     const bool in_runs = weight.is_contiguous() && is_aligned(weight) && weight.size(1) * weight.element_size() % kVectorBytes == 0;
-    // The narrow strips of an [inputs, outputs] weight waste some bandwidth, which shows once it is large.
-    const int64_t work = rows > kMostRowsByKernel ? rows * weight.numel() : transposed ? 0 : weight.numel() * 3 / 2;
+    // Several rows, or the narrow strips of an [inputs, outputs] weight, waste some bandwidth, which shows once it is large.
+    const int64_t work = rows > kMostRowsByKernel ? rows * weight.numel() : transposed && rows == 1 ? 0 : weight.numel() * 3 / 2;
     if (in_runs && inputs && outputs < 1 << 18 && work <= kMostWorkByKernel) {
         kernels::Product p{{type_of(weight.scalar_type())}, int(rows), data(input), nullptr, false, array(output)};
         p.linear.parts[0] = {data(weight), data(bias), int(outputs)};
