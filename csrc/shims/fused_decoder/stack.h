@@ -41,7 +41,7 @@ struct Step {
     std::vector<CacheGroup> cache;
     Stream stream;
     Blas blas;  // optional for one token. For more, it also attends before the projection, and heeds no window
-    Array operand;  // with `blas`
+    Array operand;  // with `blas`. Between products it is free, so for several tokens it also holds the QKV, in fp32
     void* queries;  // for that attention
 
     int rows() const { return batch * tokens; }
@@ -52,17 +52,14 @@ public:
     Stack(std::vector<Layer> layers, Norm final_norm)
         : layers_(std::move(layers)), final_norm_(final_norm), width_(layers_.at(0).linears[kQkv].inputs)
     {
-        for (const Layer& layer : layers_) {
-            widest_qkv_ = std::max(widest_qkv_, layer.linears[kQkv].outputs());
-            widest_ = std::max({widest_, widest_qkv_, layer.linears[kUp].outputs()});
-        }
+        for (const Layer& layer : layers_) widest_ = std::max({widest_, layer.linears[kQkv].outputs(), layer.linears[kUp].outputs()});
     }
 
     int64_t scratch_floats(int batch, int tokens) const
     {
         const int rows = batch * tokens;
         const int64_t always = room(rows, width_) + room(rows, 2 * head_size());
-        if (tokens > 1) return always + room(rows, widest_qkv_);
+        if (tokens > 1) return always;
         int64_t workspace = 0;
         for (const Layer& layer : layers_) workspace = std::max(workspace, workspace_floats(layer.heads, rows));
         return always + room(rows, widest_) + room(rows, attended_width()) + workspace;
@@ -71,7 +68,8 @@ public:
     void run(const Step& step) const
     {
         const int rows = step.rows();
-        float *hidden = step.scratch, *table = hidden + room(rows, width_), *inner = table + room(rows, 2 * head_size());
+        float *hidden = step.scratch, *table = hidden + room(rows, width_);
+        float* inner = step.tokens > 1 ? static_cast<float*>(step.operand.data) : table + room(rows, 2 * head_size());
         float *attended = step.tokens > 1 ? nullptr : inner + room(rows, widest_),
               *workspace = attended ? attended + room(rows, attended_width()) : nullptr;
         float* activated = step.blas ? nullptr : inner;  // BLAS takes it straight from the operand
@@ -129,7 +127,7 @@ private:
 
     std::vector<Layer> layers_;
     Norm final_norm_;
-    int width_, widest_ = 0, widest_qkv_ = 0;
+    int width_, widest_ = 0;
 };
 
 }  // namespace ds_rocm_compat::decoder
