@@ -12,6 +12,8 @@ from ds_rocm_compat.models import stack, torch_steps
 each_family = pytest.mark.parametrize("family", FAMILIES)
 # In 4.42, GPT-2's default attention is itself wrong for several tokens after a cache, so the proof fails there.
 SOUND = {"attn_implementation": "eager"} if since("4.42") and not since("4.43") else {}
+# So is Llama's in 4.36 and 4.37, if the text is padded: the plain model differs from itself on the whole text.
+SOUND_WITH_PADDING = {"attn_implementation": "eager"} if since("4.36") and not since("4.38") else SOUND
 FIRST_DYNAMIC_CACHE = dict.fromkeys(FAMILIES, "4.43") | {"gpt2": "4.52"}
 
 
@@ -85,7 +87,7 @@ def test_autocast_with_fp32_embeddings(family, weights):
 @pytest.mark.parametrize("padding", [0, 4])
 def test_queries_a_few_at_a_time(family, padding, monkeypatch):
     monkeypatch.setattr(torch_steps, "QUERIES_AT_ONCE", 3)
-    plain, fast = pair(family, **SOUND)
+    plain, fast = pair(family, **(SOUND_WITH_PADDING if padding else SOUND))
     ids, mask = tokens(2, 15), torch.ones(2, 15, dtype=torch.long, device="cuda")
     mask[1, :padding] = 0
 
