@@ -6,6 +6,7 @@ import json
 import deepspeed
 import torch
 import transformers
+from peaks import peak_of
 
 # SmolLM's proportions: its keys and values are small beside its other activations.
 sizes = {"hidden_size": 72, "intermediate_size": 192, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -14,13 +15,8 @@ plain = plain.eval().to("cuda", torch.bfloat16)
 fast = deepspeed.init_inference(copy.deepcopy(plain), dtype=torch.bfloat16, replace_with_kernel_inject=True).module
 
 
-@torch.no_grad()
 def peak(model, tokens):
-    ids = torch.ones(4, tokens, dtype=torch.long, device="cuda")
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    model(ids)
-    return torch.cuda.max_memory_allocated() - before
+    return peak_of(model, torch.ones(4, tokens, dtype=torch.long, device="cuda"))
 
 
 peak(fast, 2)  # the first of its kind also runs the model's own code
