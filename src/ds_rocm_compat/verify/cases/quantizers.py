@@ -19,6 +19,9 @@ GROUPS = Shapes(
 )
 FEW_GROUPS = Shapes(GROUPS.quick, [(4, size) for size in (8, 136, 512, 8200, 40960, 40968, 98312)], GROUPS.draw)
 REDUCED_GROUPS = Shapes([(4, 64), (4, 100), (4, 2048)], FEW_GROUPS.sweep[1:])
+# With eight groups, each device has more than one.
+LOCO_GROUPS = Shapes([*FEW_GROUPS.quick, (8, 100)], [*FEW_GROUPS.sweep, (4, 40000)], FEW_GROUPS.draw)
+LOCO_REDUCED_GROUPS = Shapes([*REDUCED_GROUPS.quick, (4, 256), (8, 100)], REDUCED_GROUPS.sweep)
 
 
 def _kind(t: Trial, symmetric: bool) -> Any:
@@ -125,7 +128,7 @@ def _expect_feedback(
     t.expect(t.gpu(error), error.lerp(values + error - _decoded(result[0], result[1], bits), 0.25), slack=4)
 
 
-@check(OP, "loco_swizzle_quant", FEW_GROUPS, HALF, in_every_release=False)
+@check(OP, "loco_swizzle_quant", LOCO_GROUPS, HALF, in_every_release=False)
 def loco_swizzle_quant(t: Trial, groups: int, size: int) -> None:
     for bits, symmetric in FORMATS:
         values, error = _values(t, groups, size), t.random(groups, size, scale=0.2)
@@ -133,7 +136,7 @@ def loco_swizzle_quant(t: Trial, groups: int, size: int) -> None:
         _expect_feedback(t, result, _swizzled(values), error, bits, symmetric)
 
 
-@check(OP, "loco_quantized_reduction", REDUCED_GROUPS, HALF, in_every_release=False)
+@check(OP, "loco_quantized_reduction", LOCO_REDUCED_GROUPS, HALF, in_every_release=False)
 def loco_quantized_reduction(t: Trial, groups: int, size: int) -> None:
     for bits, symmetric in FORMATS:
         codes, parameters = _random_codes(t, 2 * groups, size, bits, symmetric)
