@@ -165,8 +165,14 @@ inline int64_t workspace_floats(const Heads& heads, int batch)
 bool needs_workspace(const LayerAttention& attention);
 
 // For a prompt, whose attention is torch's. `batch` counts all texts' tokens, and each text's go to the slots from `last` on.
-// The queries go to [batch, heads, padded size], in the cache's type.
-void place_prompt(const Attention& attention, int tokens, void* queries, Stream stream);
+// It completes the QKV product itself. The queries go to [batch, heads, padded size], in the cache's type.
+struct Prompt {
+    Product qkv;
+    Sums sums;
+    int tokens;
+    void* queries;
+};
+void place_prompt(const Attention& attention, const Prompt& prompt, Stream stream);
 
 void attend(const Attention& attention, Stream stream);
 void attend(const LayerAttention& attention, Stream stream);

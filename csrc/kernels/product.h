@@ -82,6 +82,13 @@ DS_INLINE Place place_of(const Linear& linear, int output)
     return second < 0 ? Place{0, output} : third < 0 ? Place{1, second} : Place{2, third};
 }
 
+// N neighbours among the sums that a BLAS library has left.
+template <int N> DS_INLINE void read(const Sums& sums, const Linear& linear, int64_t text, Place place, float (&values)[N])
+{
+    const int64_t index = text * place.pick(linear.parts[0].outputs, linear.parts[1].outputs, linear.parts[2].outputs) + place.row;
+    read(place.pick(sums.parts[0], sums.parts[1], sums.parts[2]), sums.type, index, values);
+}
+
 // N neighbouring elements of the result. Made before the sums, so that its loads wait together with those of the weights.
 template <int N = 1> struct Output {
     bool exists;
@@ -114,6 +121,14 @@ template <int N = 1> struct Output {
 };
 
 template <typename... T> bool are_aligned(const T*... arrays) { return (uintptr_t(arrays) | ...) % sizeof(platform::Bytes16) == 0; }
+
+// Whether the sums and the biases can be read kRun at a time.
+inline bool outputs_come_in_runs(const Linear& linear)
+{
+    bool in_runs = true;
+    for (const Matrix& part : linear.parts) in_runs &= part.outputs % kRun == 0 && are_aligned(part.bias);
+    return in_runs;
+}
 
 // Whether 16-byte loads can walk every array, given the length of the weights' rows.
 inline bool loads_are_aligned(const Linear& linear, int row_length)

@@ -30,11 +30,9 @@ template <int N> __global__ __launch_bounds__(Cell::kThreads) void complete_rows
     const Linear& linear = p.linear;
     const Cell cell(linear.outputs() / N);
     if (cell.row >= p.batch) return;
-    const Place place = place_of(linear, cell.column * N);
-    const int64_t index = cell.row * place.pick(linear.parts[0].outputs, linear.parts[1].outputs, linear.parts[2].outputs) + place.row;
     float first[N], second[N] = {};
-    read(place.pick(sums.parts[0], sums.parts[1], sums.parts[2]), sums.type, index, first);
-    if (linear.gated) read(sums.parts[1], sums.type, index, second);
+    read(sums, linear, cell.row, place_of(linear, cell.column * N), first);
+    if (linear.gated) read(sums, linear, cell.row, Place{1, cell.column * N}, second);
     Output<N>(p, true, cell.row, cell.column * N).finish(p, first, second);
 }
 
@@ -70,8 +68,7 @@ void normalise(const Product& p, Array operand, Stream stream)
 
 void complete(const Product& p, const Sums& sums, Stream stream)
 {
-    bool in_runs = are_aligned(p.copy.data);
-    for (const Matrix& part : p.linear.parts) in_runs &= part.outputs % kRun == 0 && are_aligned(part.bias);
+    const bool in_runs = are_aligned(p.copy.data) && outputs_come_in_runs(p.linear);
     Cell::launch(in_runs ? complete_rows<kRun> : complete_rows<1>, p.batch, p.linear.outputs() / (in_runs ? kRun : 1), stream, p, sums);
 }
 

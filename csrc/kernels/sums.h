@@ -71,12 +71,19 @@ DS_INLINE uint32_t team_index(int team)
     return blockIdx.x * (blockDim.x >> bits) + (threadIdx.x >> bits);
 }
 
-// Every thread of the block must come here. Each use in a kernel needs a `partial` of its own.
-template <typename Combine> DS_INLINE float across_team(float value, int team, float (&partial)[kLargestTeam / kWarp], Combine combine)
+// Over a power of two of neighbours, up to a warp. Every thread of the warp must come here.
+template <typename Combine> DS_INLINE float across_lanes(float value, int lanes, Combine combine)
 {
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2)
-        if (distance < team) value = combine(value, shuffle_xor(value, distance));
+        if (distance < lanes) value = combine(value, shuffle_xor(value, distance));
+    return value;
+}
+
+// Every thread of the block must come here. Each use in a kernel needs a `partial` of its own.
+template <typename Combine> DS_INLINE float across_team(float value, int team, float (&partial)[kLargestTeam / kWarp], Combine combine)
+{
+    value = across_lanes(value, team, combine);
     if (team <= kWarp) return value;
     if (threadIdx.x % kWarp == 0) partial[threadIdx.x / kWarp] = value;
     __syncthreads();

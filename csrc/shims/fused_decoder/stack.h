@@ -41,7 +41,7 @@ struct Step {
     std::vector<CacheGroup> cache;
     Stream stream;
     Blas blas;  // optional for one token. For more, it also attends before the projection, and heeds no window
-    Array operand;  // with `blas`. Between products it is free, so for several tokens it also holds the QKV, in fp32
+    Array operand;  // with `blas`
     void* queries;  // for that attention
 
     int rows() const { return batch * tokens; }
@@ -69,9 +69,12 @@ public:
     {
         const int rows = step.rows();
         float *hidden = step.scratch, *table = hidden + room(rows, width_);
-        float* inner = step.tokens > 1 ? static_cast<float*>(step.operand.data) : table + room(rows, 2 * head_size());
-        float *attended = step.tokens > 1 ? nullptr : inner + room(rows, widest_),
-              *workspace = attended ? attended + room(rows, attended_width()) : nullptr;
+        float *inner = nullptr, *attended = nullptr, *workspace = nullptr;  // a prompt has none
+        if (step.tokens == 1) {
+            inner = table + room(rows, 2 * head_size());
+            attended = inner + room(rows, widest_);
+            workspace = attended + room(rows, attended_width());
+        }
         float* activated = step.blas ? nullptr : inner;  // BLAS takes it straight from the operand
         const Rotary rotary =
             step.frequencies.positions ? make_rotary(step.frequencies, rows, head_size(), table, step.stream) : step.rotary;
@@ -91,10 +94,14 @@ public:
                 Mask mask = step.mask;
                 mask.offset = step.past_tokens - group.end;
 
-                product(kQkv, hidden, inner);
                 const Attention attention{layer.heads, rotary, cache, mask, rows, inner, attended, workspace};
-                if (step.tokens > 1) place_prompt(attention, step.tokens, step.queries, step.stream);
-                else attend(attention, step.stream);
+                if (step.tokens > 1) {
+                    const Product qkv{layer.linears[kQkv], rows, hidden};
+                    place_prompt(attention, {qkv, sums_by_blas(step, index, kQkv, qkv), step.tokens, step.queries}, step.stream);
+                } else {
+                    product(kQkv, hidden, inner);
+                    attend(attention, step.stream);
+                }
                 product(kProjection, attended, hidden);
                 product(kUp, hidden, activated, step.operand);
                 product(kDown, activated, hidden, output_of(step, index));
@@ -118,11 +125,16 @@ private:
         return {static_cast<char*>(step.output.data) + index * step.rows() * width_ * size_of(step.output.type), step.output.type};
     }
 
+    static Sums sums_by_blas(const Step& step, int layer, Stage stage, const Product& product)
+    {
+        if (product.x) normalise(product, step.operand, step.stream);
+        return step.blas(layer, stage);
+    }
+
     static void compute(const Step& step, int layer, Stage stage, const Product& product)
     {
-        if (!step.blas) return multiply(product, step.stream);
-        if (product.x) normalise(product, step.operand, step.stream);
-        complete(product, step.blas(layer, stage), step.stream);
+        if (step.blas) complete(product, sums_by_blas(step, layer, stage, product), step.stream);
+        else multiply(product, step.stream);
     }
 
     std::vector<Layer> layers_;

@@ -133,7 +133,6 @@ class Stack:
         )
         linears = [linear for layer in layers for linear in layer.linears]
         self._widest_input = max(linear.inputs for linear in linears)
-        self._widest_qkv = max(layer.qkv.outputs for layer in layers)
         self._query_heads = layers[0].projection.inputs // layers[0].head_size
         self._scales = [layer.scale for layer in layers]
         self.most_prompt_rows = MOST_PROMPT_ELEMENTS // max(linear.outputs for linear in linears)
@@ -232,9 +231,7 @@ class Stack:
                 mask = mask.bool().contiguous()
             hiding = mask.data_ptr(), mask.element_size(), mask.stride(0)
         if tokens > 1 or batch > self.largest_own_batch:
-            operand_type = autocast or self.dtype
-            for_qkv = (tokens > 1) * self._widest_qkv * torch.float32.itemsize // operand_type.itemsize
-            room = torch.empty(rows * max(self._widest_input, for_qkv), dtype=operand_type, device=device)
+            room = torch.empty(rows * self._widest_input, dtype=autocast or self.dtype, device=device)
             attention = self._prompt_attention(cache, batch, tokens, mask) if tokens > 1 else None
             blas, operand = Products(room, rows, weights_of, attention), (room.data_ptr(), TYPES[room.dtype])
             queries = attention.queries.data_ptr() if attention else 0

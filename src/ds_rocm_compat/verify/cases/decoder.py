@@ -71,7 +71,7 @@ SHAPES = Shapes(
             for style in ("gpt2", "llama")
         ),
         *((width, 32, 2, 2, 16, 2, 3, style) for width in (8, 12, 1024, 2052, 4104) for style in ("gpt2", "relu")),
-        *((32, 32, 2, 1, size, 2, 3, "qwen", 40) for size in (2, 10, 64, 100, 256)),
+        *((32, 32, 2, 1, size, 2, 3, "qwen", 40) for size in (2, 8, 10, 24, 48, 64, 80, 100, 256)),
     ],
     draw=lambda random: (
         random.choice((8, 8, 1)) * random.randint(8, 40),
