@@ -50,6 +50,7 @@ HIP_HEADERS = {
         using hipDataType = cudaDataType;
         using hipblasHandle_t = cublasHandle_t;
         using hipblasStatus_t = cublasStatus_t;
+        #define hipblasCreate cublasCreate
         #define hipblasGemmEx cublasGemmEx
         #define hipblasGemmStridedBatchedEx cublasGemmStridedBatchedEx
     """

@@ -24,12 +24,27 @@ struct ProductShape {
     }
 };
 
-// torch's, set to its stream and workspace. The C++ name for it needs three more of ROCm's libraries, and differs between releases.
-inline hipblasHandle_t blas_handle()
+// Set to torch's stream and workspace. The C++ name for it needs three more of ROCm's libraries, and differs between releases.
+inline hipblasHandle_t torchs_blas_handle()
 {
     static PyObject* function = nullptr;  // no guard, which could wait with the GIL held
     if (!function) function = pybind11::object(pybind11::module_::import("torch._C").attr("_cuda_getCurrentBlasHandle")).release().ptr();
     return static_cast<hipblasHandle_t>(PyLong_AsVoidPtr(pybind11::handle(function)().ptr()));
+}
+
+// Torch sets its handle up anew for each use, which takes a sixth of a brief product's time. Ours serves the default stream alone:
+// no graph captures that, and one workspace is enough for it. The GIL guards the table.
+inline hipblasHandle_t blas_handle(c10::DeviceIndex device)
+{
+    if (stream() || at::globalContext().deterministicAlgorithms()) return torchs_blas_handle();
+    static hipblasHandle_t handles[std::numeric_limits<c10::DeviceIndex>::max() + 1];
+    if (!handles[device]) {
+        hipblasHandle_t made;
+        const hipblasStatus_t status = hipblasCreate(&made);
+        TORCH_CHECK(status == HIPBLAS_STATUS_SUCCESS, "hipBLAS cannot start (status ", int(status), "); the GPU's memory may be full");
+        handles[device] = made;
+    }
+    return handles[device];
 }
 
 // output = left . right. The output is contiguous.
@@ -48,11 +63,12 @@ inline void multiply_matrices(const Tensor& output, const Factor& left, const Fa
     const auto operation = [](const Factor& f) { return f.transposed ? HIPBLAS_OP_T : HIPBLAS_OP_N; };
     const int right_width = right.transposed ? s.inputs : s.outputs, left_width = left.transposed ? s.rows : s.inputs;
     const float one = 1, zero = 0;
+    const hipblasHandle_t handle = blas_handle(output.device().index());
     const hipblasStatus_t status =
-        s.stacked == 1 ? hipblasGemmEx(blas_handle(), operation(right), operation(left), s.outputs, s.rows, s.inputs, &one,
-                                       data(right.tensor), type, right_width, data(left.tensor), type, left_width, &zero, data(output),
-                                       type, s.outputs, HIPBLAS_COMPUTE_32F, HIPBLAS_GEMM_DEFAULT)
-                       : hipblasGemmStridedBatchedEx(blas_handle(), operation(right), operation(left), s.outputs, s.rows, s.inputs, &one,
+        s.stacked == 1 ? hipblasGemmEx(handle, operation(right), operation(left), s.outputs, s.rows, s.inputs, &one, data(right.tensor),
+                                       type, right_width, data(left.tensor), type, left_width, &zero, data(output), type, s.outputs,
+                                       HIPBLAS_COMPUTE_32F, HIPBLAS_GEMM_DEFAULT)
+                       : hipblasGemmStridedBatchedEx(handle, operation(right), operation(left), s.outputs, s.rows, s.inputs, &one,
                                                      data(right.tensor), type, right_width, s.inputs * s.outputs, data(left.tensor), type,
                                                      left_width, s.rows * s.inputs, &zero, data(output), type, s.outputs,
                                                      s.rows * s.outputs, s.stacked, HIPBLAS_COMPUTE_32F, HIPBLAS_GEMM_DEFAULT);

@@ -29,6 +29,12 @@ def test_every_exported_function_has_a_case_and_launches_its_kernels(stack):
         assert [name for name, count in launches.items() if not count and not name.startswith(NO_KERNEL)] == []
 
 
+@pytest.mark.parametrize("stack", CORNERS, ids=str)
+def test_products_take_torchs_blas_handle_when_it_is_to_be_deterministic(stack):
+    uses, errors = zip(*stack.script("blas_handles"))
+    assert uses == (0, 1) and max(errors) < 1e-5
+
+
 @pytest.mark.parametrize("op", [pytest.param(op, marks=FULL if "stochastic" in op else ()) for op in OTHER_OPS])
 def test_the_other_ops(op):
     report = NEWEST.cli_json("verify", op, status=None)
