@@ -126,8 +126,9 @@ DS_INLINE float activate(Activation activation, float x)
     if (activation == Activation::Relu) return x < 0 ? 0 : x;
     if (activation == Activation::Gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
     // (1 + tanh y) / 2 is the sigmoid of 2 y.
-    const float gate = activation == Activation::Silu ? x : x * (1.59576912f + 0.0713548163f * x * x);
-    return x * platform::reciprocal(1 + platform::exponential(-gate));
+    constexpr float kLog2E = 1.44269504f;
+    const float slope = activation == Activation::Silu ? kLog2E : kLog2E * 1.59576912f + kLog2E * 0.0713548163f * x * x;
+    return x * platform::reciprocal(1 + platform::power_of_two(-slope * x));
 }
 
 template <int V> DS_INLINE void activate_all(Activation activation, float (&values)[V])

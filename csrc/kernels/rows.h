@@ -26,7 +26,7 @@ struct Term {
     const void* column_factors;
 };
 
-// output = activation(terms + biases * bias_factor). With more than one term there is no activation.
+// output = activation(terms + biases * bias_factor). A lone term has no column factors, and only it has an activation.
 struct Mix {
     Rows rows;
     void* output;

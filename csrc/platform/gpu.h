@@ -25,7 +25,7 @@ using Bytes16 = uint32_t __attribute__((ext_vector_type(4)));
 DS_INLINE Bytes16 load_once(const Bytes16* address) { return __builtin_nontemporal_load(address); }
 template <typename T> DS_INLINE T shuffle_xor(T value, int distance) { return __shfl_xor(value, distance); }
 DS_INLINE float reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }  // within 1 ulp
-DS_INLINE float exponential(float value) { return __expf(value); }
+DS_INLINE float power_of_two(float value) { return __builtin_amdgcn_exp2f(value); }
 DS_INLINE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 DS_INLINE uint16_t float_to_half(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
 DS_INLINE float half_in_word(uint32_t word, bool upper) { return half_to_float(upper ? word >> 16 : word); }
@@ -60,9 +60,9 @@ DS_INLINE float reciprocal(float value)
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
-DS_INLINE float exponential(float value)
+DS_INLINE float power_of_two(float value)
 {
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * 1.44269504f));
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
 DS_INLINE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
