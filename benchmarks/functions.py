@@ -55,13 +55,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of the names; default: all")
     parser.add_argument("--seed", type=int, default=random.randrange(10**4), help="of the sizes; default: a new one")
+    parser.add_argument("--width", type=int, help="of every row; default: drawn from 768 to 4096")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, seed {options.seed}")
     gains = []
     for op, function, label, make in CALLS:
         draw = random.Random(f"{options.seed} {function}")
         for rows in (1, draw.randint(2, 24), 64 * draw.randint(32, 128)):
-            size = Size(rows, 256 * draw.randint(3, 16))
+            size = Size(rows, options.width or 256 * draw.randint(3, 16))
             if re.search(options.pattern, f"{op}.{function}{label}"):
                 gains.append(measure(op, function, label, make, size))
     gains = sorted(filter(None, gains))

@@ -5,11 +5,14 @@
 namespace ds_rocm_compat::kernels {
 namespace {
 
-constexpr int kMostOnRow = 768;  // threads. A bound that also keeps each to few registers
-constexpr int kNormRuns = 4;  // of V elements, which a thread holds if the row is neither very narrow nor very wide
+// Runs of V elements that a thread holds in registers. With the fewer, it reads any others of its row three times.
+constexpr int kManyRuns = 4, kFewRuns = 2;
+
+// A multiprocessor should hold two rows, or it would idle while one is summed.
+constexpr int most_on_row(int runs, bool shifts) { return runs == kFewRuns ? 256 : shifts ? 384 : kLargestTeam; }
 
 // A row's team is a power of two within one warp, or else a whole block, of any number of warps.
-DS_INLINE float sum_over_row(float value, int team, float (&partial)[kMostOnRow / kWarp])
+DS_INLINE float sum_over_row(float value, int team, float (&partial)[kLargestTeam / kWarp])
 {
     if (team <= kWarp) return across_lanes(value, team, [](float a, float b) { return a + b; });
     value = warp_sum(value);
@@ -23,10 +26,10 @@ DS_INLINE float sum_over_row(float value, int team, float (&partial)[kMostOnRow 
 
 // While the rows are in the cache, the count of instructions sets the time. So `kSums` and `kShifts` compile out what a call lacks,
 // and no load waits behind a branch: past the end of a row, or of the rows, a thread repeats the last run and drops its result.
-template <typename T, int V, int kRuns, bool kSums = true, bool kShifts = true>
-__global__ __launch_bounds__(kMostOnRow) void norm_rows(RowNorm n, int team)
+template <typename T, int V, int kRuns, bool kSums, bool kShifts>
+__global__ __launch_bounds__(most_on_row(kRuns, kShifts), 2) void norm_rows(RowNorm n, int team)
 {
-    __shared__ float partial[2][kMostOnRow / kWarp];
+    __shared__ float partial[2][kLargestTeam / kWarp];
     const int width = n.rows.width, first = (team > kWarp ? threadIdx.x : threadIdx.x & (team - 1)) * V, step = team * V;
     const int64_t row = team > kWarp ? blockIdx.x : team_index(team), start = min(row, n.rows.count - 1) * width;
     const int end = row < n.rows.count ? width : 0;
@@ -56,12 +59,11 @@ __global__ __launch_bounds__(kMostOnRow) void norm_rows(RowNorm n, int team)
     for (int run = 0; run < kRuns; run++) addends[run] = addends_at(min(first + run * step, width - V));
 #pragma unroll
     for (int i = 0; i < kRuns * V; i++) held[i / V][i % V] = addends[i / V][i % V];
-    // A thread that holds one run reads any others anew.
     const auto each = [&](auto visit) {
 #pragma unroll
         for (int run = 0; run < kRuns; run++) visit(held[run], first + run * step, factors[run]);
 #pragma unroll 1
-        for (int column = first + step; kRuns == 1 && column < end; column += step) {
+        for (int column = first + kRuns * step; kRuns == kFewRuns && column < end; column += step) {
             const Addends more = addends_at(column);
             float values[V];
 #pragma unroll
@@ -80,11 +82,11 @@ __global__ __launch_bounds__(kMostOnRow) void norm_rows(RowNorm n, int team)
         return total;
     };
 
-    // An early store frees registers. But it may overwrite an addend, which one that reads anew still needs.
+    // An early store frees registers. But it may overwrite an addend, which a second reading would need.
     const auto store_sum = [&](const float (&values)[V], int column, Factors) {
         if (kSums && n.sum_output && column < end) store(static_cast<T*>(n.sum_output) + start + column, values);
     };
-    if (kRuns > 1) each(store_sum);
+    if (kRuns == kManyRuns) each(store_sum);
     const float mean = kShifts && n.shift ? sum_over_row(total_of([](float x) { return x; }), team, partial[0]) / width : 0;
     const auto centred = [&](float x) { return kShifts ? x - mean : x; };
     const float squares = total_of([&](float x) { return centred(x) * centred(x); });
@@ -95,9 +97,27 @@ __global__ __launch_bounds__(kMostOnRow) void norm_rows(RowNorm n, int team)
         float normed[V];
 #pragma unroll
         for (int i = 0; i < V; i++) normed[i] = centred(values[i]) * scale * f.gain[i] + (kShifts ? f.shift[i] : -0.0f);
-        if (kRuns == 1) store_sum(values, column, f);
+        if (kRuns == kFewRuns) store_sum(values, column, f);
         if (column < end) store(static_cast<T*>(n.output) + start + column, normed);
     });
+}
+
+template <typename T, int V, int kRuns, bool kSums, bool kShifts> void launch_norm(const RowNorm& n, Stream stream)
+{
+    int team = 1;
+    while (team < most_on_row(kRuns, kShifts) && team * kRuns * V < n.rows.width) team += team < kWarp ? team : kWarp;
+    const int threads = team > kWarp ? team : 4 * kWarp, rows_in_block = threads / team;
+    const dim3 grid((n.rows.count + rows_in_block - 1) / rows_in_block);
+    platform::launch(norm_rows<T, V, kRuns, kSums, kShifts>, grid, threads, 0, stream, n, team);
+}
+
+template <typename T, int V, bool kSums> void launch_in_runs(const RowNorm& n, Stream stream)
+{
+    // With many runs each, the threads of a narrow row would together load only a small part of a cache line.
+    const int runs = n.rows.width / V;
+    if (runs <= 8 || runs > kManyRuns * most_on_row(kManyRuns, n.shift)) launch_norm<T, V, kFewRuns, kSums, true>(n, stream);
+    else if (n.shift) launch_norm<T, V, kManyRuns, kSums, true>(n, stream);
+    else launch_norm<T, V, kManyRuns, kSums, false>(n, stream);
 }
 
 }  // namespace
@@ -107,21 +127,9 @@ void launch(const RowNorm& n, Stream stream)
     if (!n.rows.count) return;
     dispatch_runs(n.rows.type, n.rows.width, [&](auto element, auto run) {
         using T = decltype(element);
-        const int runs = n.rows.width / run;
-        auto kernel = norm_rows<T, run, 1>;
-        int each = 1, team = 1;
-        if constexpr (run > 1) {
-            // In a narrower row, each load of a team would be a small part of a cache line.
-            if (runs > 8 && runs <= kMostOnRow * kNormRuns) {
-                const bool sums = n.residual || n.bias || n.sum_output;
-                kernel = sums ? (n.shift ? norm_rows<T, run, kNormRuns> : norm_rows<T, run, kNormRuns, true, false>)
-                              : (n.shift ? norm_rows<T, run, kNormRuns, false> : norm_rows<T, run, kNormRuns, false, false>);
-                each = kNormRuns;
-            }
-        }
-        while (team < kMostOnRow && team * each < runs) team += team < kWarp ? team : kWarp;
-        const int threads = team > kWarp ? team : 4 * kWarp, rows_in_block = threads / team;
-        platform::launch(kernel, dim3((n.rows.count + rows_in_block - 1) / rows_in_block), threads, 0, stream, n, team);
+        if constexpr (run == 1) launch_norm<T, 1, kFewRuns, true, true>(n, stream);
+        else if (n.residual || n.bias || n.sum_output) launch_in_runs<T, run, true>(n, stream);
+        else launch_in_runs<T, run, false>(n, stream);
     });
 }
 

@@ -8,8 +8,8 @@ from ..registry import Shapes, check
 from ..trial import Trial
 
 EPSILON = 1e-5
-# Stock's launches change at 128, at each power of two, at each 4096, and end at 16384. Ours change at 12288 or 24576.
-_WIDE = [edge + step for edge in (2048, 4096, 8192, 12288, 16384, 24576) for step in (-8, 0, 8)]
+# Stock's launches change at 128, at each power of two, at each 4096, and end at 16384. Ours also change at 6144.
+_WIDE = [edge + step for edge in (2048, 4096, 6144, 8192, 12288, 16384) for step in (-8, 0, 8)]
 ROWS = Shapes(
     quick=[(3, width) for width in (8, 72, 100, 136, 256, 512, 768, 1024, 4096, 16392)] + [(37, 64)],
     sweep=[(3, width) for width in (*range(8, 1025, 8), *range(1536, 16384, 512), *_WIDE, 1, 2, 129, 1001, 40000)]
