@@ -31,7 +31,7 @@ def test_every_family_however_it_is_used(stack):
 
 def launches(layers, prompts, tokens):
     """Each step also has a kernel before the layers, and one after them."""
-    return prompts * (7 * layers + 2) + tokens * (5 * layers + 2)
+    return prompts * (6 * layers + 2) + tokens * (5 * layers + 2)
 
 
 @pytest.mark.parametrize("stack", [*CORNERS, LATEST, *APPS_PINS], ids=str)
