@@ -38,4 +38,19 @@ template <typename Step> bool step_on_copies(const TensorLists& lists, Step step
     return true;
 }
 
+// The kernels keep sizes in 32 bits. Where a tensor is larger, runs `step` on parts of it. Else returns false.
+// The tensors must lie alike.
+template <typename Step> bool step_in_parts(const TensorLists& lists, Step step)
+{
+    constexpr int64_t kLargest = 1 << 30;
+    const auto is_large = [](const at::Tensor& t) { return t.numel() > kLargest; };
+    if (lists.empty() || std::none_of(lists[0].begin(), lists[0].end(), is_large)) return false;
+    TensorLists parts(lists.size());
+    for (size_t kind = 0; kind < lists.size(); kind++)
+        for (const at::Tensor& whole : lists[kind])
+            for (const at::Tensor& part : whole.detach().as_strided({whole.numel()}, {1}).split(kLargest)) parts[kind].push_back(part);
+    step(parts);
+    return true;
+}
+
 }  // namespace ds_rocm_compat

@@ -24,11 +24,17 @@ PYTHON_FIXES = {
     "hybrid-engine": ("models.hybrid", "deepspeed.runtime.hybrid_engine"),
     "v2-engine": ("serving.engine", "deepspeed.inference.v2.engine_factory"),
     "llama-residual": ("fixes.python.residual_add", f"{_BINDINGS}.residual_add"),
+    "fused-adam-steps": ("fixes.python.fused_adam", "deepspeed.ops.adam.fused_adam"),
+    "cpu-optimizers": (
+        "fixes.python.cpu_optimizers",
+        *(f"deepspeed.ops.{name}.cpu_{name}" for name in ("adam", "adagrad", "lion")),
+    ),
     "elastic-imports": ("fixes.python.elastic", "deepspeed.elasticity.utils"),
     "inductor-without-gpu": ("fixes.python.inductor", "torch._inductor.runtime.triton_helpers"),
 }
 WATCHED = {watched: fix for fix, (_, *modules) in PYTHON_FIXES.items() for watched in modules}
 outcomes: "dict[str, str | None]" = {}
+failures: "dict[str, str]" = {}  # advice, by the id of a fix that could not be applied
 
 ON = ("", "1", "true", "t", "yes", "y", "on", "enable", "enabled")
 OFF = ("0", "false", "f", "no", "n", "off", "disable", "disabled", "none")
@@ -66,9 +72,17 @@ def arm() -> None:
 
 def _apply(name: str, module: "ModuleType") -> None:
     # Each watched module has imported torch if there is one. Under pip's build isolation there is not.
-    if is_active():
-        fix = WATCHED[name]
-        outcomes[fix] = __import__(f"{__package__}.{PYTHON_FIXES[fix][0]}", fromlist=["apply"]).apply(module)
+    if not is_active():
+        return
+    fix = WATCHED[name]
+    try:
+        outcomes[fix] = _ours(PYTHON_FIXES[fix][0]).apply(module)
+    except Exception as error:  # the import goes on, for programs that do not need this fix
+        failures[fix] = _ours("fixes.python.failures").close(fix, module, error)
+
+
+def _ours(name: str) -> "Any":
+    return __import__(f"{__package__}.{name}", fromlist=["*"])
 
 
 class _Finder:

@@ -9,7 +9,7 @@ import pytest
 from code_objects import archs_in
 from rig.registries import deepspeed_sdist
 from sources import commit_all, copy_checkout, unpack_deepspeed
-from stacks import CHECKOUT, LATEST, MAIN_OPS, NEWEST, OLDEST
+from stacks import CHECKOUT, LATEST, MAIN_OPS, NEWEST, OLDEST, linked_copy
 
 IS_PATCHED = (
     "from deepspeed.ops.op_builder.builder import OpBuilder; print('patched', hasattr(OpBuilder.load, '__wrapped__'))"
@@ -160,3 +160,22 @@ def test_the_readmes_first_job_when_installed_outside_the_checkout(source, stack
     assert "takes the fused route" in result.stderr and "own code" not in result.stderr
     modules = stack.script("load", *MAIN_OPS, **elsewhere)
     assert [archs_in(module["file"]) for module in modules.values()] == [{stack.gpu}] * 2
+
+
+RENAMES = [
+    ("inference/engine.py", "_convert_to_dtype", "deepspeed.init_inference(torch.nn.Linear(2, 2))"),
+    ("inference/engine.py", "_apply_injection_policy", "deepspeed.init_inference(torch.nn.Linear(2, 2))"),
+    ("runtime/hybrid_engine.py", "populate_all_inference_policies", "deepspeed.DeepSpeedHybridEngine()"),
+    ("inference/v2/engine_v2.py", "can_schedule", "deepspeed.inference.v2.build_hf_engine('.', None)"),
+    ("ops/op_builder/builder.py", "jit_load", "deepspeed.ops.op_builder.FusedAdamBuilder().load()"),
+]
+
+
+@pytest.mark.parametrize(("file", "name", "feature"), RENAMES)
+def test_a_renamed_method_closes_only_the_feature_that_needs_it(file, name, feature, tmp_path):
+    package = linked_copy(NEWEST.site_packages / "deepspeed", tmp_path / "deepspeed", file)
+    (package / file).write_text((NEWEST.site_packages / "deepspeed" / file).read_text().replace(name, f"{name}_2"))
+    code = f"import deepspeed, deepspeed.inference.v2, torch; print('imported'); {feature}"
+    result = NEWEST.python(code, status=1, PYTHONPATH=tmp_path, PYTHONDONTWRITEBYTECODE=1)
+    error = result.stderr.splitlines()[-1]
+    assert result.stdout.endswith("imported\n") and "CompatError" in error and name in error and "Upgrade" in error

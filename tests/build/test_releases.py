@@ -41,7 +41,7 @@ def test_releases_newer_than_we_support_are_recognised(tmp_path):
 
 
 def test_no_edit_passes_over_a_changed_target_in_silence(tmp_path):
-    trees = unpacked(["0.14.0", "0.18.6", NEWEST_DEEPSPEED], tmp_path)
+    trees = unpacked(["0.14.0", "0.15.0", "0.18.6", NEWEST_DEEPSPEED], tmp_path)
     report = [row for tree in trees for row in OLDEST.script("respell_edits", tree)]
     allowed = {"respelled": ("stopped",), "removed": ("stopped", "not needed")}
     assert [row for row in report if row["result"] not in allowed[row["how"]]] == []
@@ -70,13 +70,17 @@ def test_every_release_is_recognised(outcomes):
         ("ragged-entry-points", "ragged_device_ops", "0.14.0", None),
         ("locked-tensor-size", "async_io", "0.14.0", "0.15.3"),
         ("async-io-errors", "async_io", "0.14.0", "0.20.2"),
+        ("fp-quantizer-zeros", "fp_quantizer", "0.14.1", "0.20.2"),
+        ("cpu-optimizer-dtypes", "cpu_adam", "0.14.0", "0.14.3"),
+        ("adam-rollback", "cpu_adam", "0.18.0", "0.20.2"),
+        ("async-io-transfers", "async_io", "0.15.0", "0.15.3"),
         ("lion-sign-mask", "cpu_lion", "0.14.0", "0.19.8"),
         ("tensor-data", "fused_lamb", "0.14.0", None),
     ],
 )
 def test_a_fix_applies_to_just_the_releases_with_its_fault(outcomes, fix, op, first, fixed_in):
     faulty = {each for each in outcomes if release_of(first) <= release_of(each) < release_of(fixed_in or "99")}
-    assert {release for release in outcomes if outcomes[release][op][fix]} == faulty
+    assert {release for release in outcomes if outcomes[release].get(op, {}).get(fix)} == faulty
 
 
 def test_no_fix_is_dead(outcomes):

@@ -1,7 +1,7 @@
 """The CPU optimizers and async_io, against plain PyTorch."""
 
 import pytest
-from stacks import NEWEST, OLDEST, SCRIPTS
+from stacks import CLUSTER, NEWEST, OLDEST, SCRIPTS
 
 FULL = pytest.mark.full
 FIRST = OLDEST.but(deepspeed="0.14.0")
@@ -85,3 +85,65 @@ def test_a_wait_hangs_only_without_its_fix(tmp_path):
     FIRST.python(code)
     FIRST.build_without("async-io-deadlock", "async_io", tmp_path / "cache")
     assert "Timeout" in FIRST.python(code, status=1, DS_ROCM_COMPAT_CACHE=tmp_path / "cache").stderr
+
+
+FAULTS = "missing_file short_file misuse closes_files frees_memory reads_into_any_tensor full_disk".split()
+WITH_A_BUFFER_BETWEEN = OLDEST.but(deepspeed="0.15.0")
+
+
+@pytest.mark.parametrize(
+    "stack", [NEWEST, *(pytest.param(each, marks=FULL) for each in (FIRST, WITH_A_BUFFER_BETWEEN, CLUSTER))], ids=str
+)
+def test_async_io_raises_and_leaves_nothing_behind(stack, tmp_path):
+    assert stack.script("async_io_faults", *FAULTS, cwd=tmp_path) == dict.fromkeys(FAULTS, True)
+
+
+@FULL
+@pytest.mark.parametrize(
+    ("fix", "stack", "case"),
+    [
+        ("async-io-raises", NEWEST, "missing_file"),
+        ("async-io-leaks", CLUSTER, "closes_files"),
+        ("async-io-leaks", FIRST, "frees_memory"),
+    ],
+)
+def test_async_io_has_a_fault_without_its_fix(fix, stack, case, tmp_path):
+    stack.build_without(fix, "async_io", tmp_path)
+    assert stack.script("async_io_faults", case, cwd=tmp_path, DS_ROCM_COMPAT_CACHE=tmp_path) == {case: False}
+
+
+@FULL
+def test_a_read_is_lost_without_its_fix(tmp_path):
+    WITH_A_BUFFER_BETWEEN.build_without("async-io-transfers", "async_io", tmp_path)
+    settings = {"cwd": tmp_path, "DS_ROCM_COMPAT_CACHE": tmp_path, "status": None}
+    result = WITH_A_BUFFER_BETWEEN.run("python", SCRIPTS / "async_io_faults.py", "reads_into_any_tensor", **settings)
+    assert "pin" in result.stderr  # it asks for the buffer in between, and the rig's torch cannot pin one
+
+
+@FULL
+def test_bf16_is_misread_only_without_its_fix(tmp_path):
+    code = """
+        import torch, deepspeed
+        weight = torch.nn.Parameter(torch.ones(2, 64, dtype=torch.bfloat16)[0])
+        weight.grad = torch.ones(2, 64, dtype=torch.bfloat16)[0]
+        deepspeed.ops.adam.DeepSpeedCPUAdam([weight], lr=0.5).step()
+        print("right", bool((weight == 0.5).all()))
+    """
+    assert "right True" in FIRST.python(code).stdout
+    FIRST.build_without("cpu-optimizer-dtypes", "cpu_adam", tmp_path)
+    assert "right False" in FIRST.python(code, DS_ROCM_COMPAT_CACHE=tmp_path).stdout
+
+
+@FULL
+def test_a_rollback_leads_to_nan_only_without_its_fix(tmp_path):
+    code = """
+        import torch, deepspeed
+        torch.manual_seed(0)
+        weight = torch.nn.Parameter(torch.ones(4096))
+        weight.grad, optimizer = torch.randn(4096), deepspeed.ops.adam.DeepSpeedCPUAdam([weight])
+        optimizer.step_subgroup(0), optimizer.rollback_subgroup(0), weight.grad.zero_(), optimizer.step_subgroup(0)
+        print("finite", bool(weight.isfinite().all()))
+    """
+    assert "finite True" in CLUSTER.python(code).stdout
+    CLUSTER.build_without("adam-rollback", "cpu_adam", tmp_path)
+    assert "finite False" in CLUSTER.python(code, DS_ROCM_COMPAT_CACHE=tmp_path).stdout

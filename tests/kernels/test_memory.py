@@ -21,3 +21,19 @@ def test_a_fused_prompt_takes_little_more_than_the_plain_model():
     ours, plain = NEWEST.script("fused_prompt_peak")
     assert ours != plain, "the model's own code ran"
     assert ours < 1.1 * plain
+
+
+@pytest.mark.full
+def test_a_tensor_beyond_32_bits_is_stepped_only_with_its_fix(tmp_path):
+    """One tensor is both the gradient and the moment, to fit in memory."""
+    code = """
+        import torch, deepspeed
+        x, flag = torch.ones(2**31 + 8, dtype=torch.float16, device="cuda"), torch.zeros(1, dtype=torch.int32).cuda()
+        weight = torch.ones_like(x)
+        lion = deepspeed.ops.op_builder.FusedLionBuilder().load().multi_tensor_lion
+        lion(65536, flag, [[x], [weight], [x]], 0.5, 0.9, 0.99, 1, 0.0)
+        print("stepped", weight[:: 2**27].tolist() == [0.5] * 17)
+    """
+    assert "stepped True" in NEWEST.python(code).stdout
+    NEWEST.build_without("optimizer-sizes", "fused_lion", tmp_path)
+    assert "stepped False" in NEWEST.python(code, DS_ROCM_COMPAT_CACHE=tmp_path).stdout

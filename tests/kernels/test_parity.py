@@ -77,6 +77,7 @@ SYMPTOMS = {fix.id: (NEWEST, fix.ops[0], fix.case) for fix in FIXES if fix.case}
     "fp6-kernels": (NEWEST, "inference_core_ops", "linear_kernels"),
     "half-infinities": (CLUSTER, "quantizer", '"status": "wrong"'),
     "fp-quantizer-bounds": (NEWEST, "fp_quantizer", "out of bounds"),
+    "fp-quantizer-zeros": (CLUSTER, "fp_quantizer", "zeros_and_subnormals"),
     "spatial-entry-points": (NEWEST, "spatial_inference", "crashed"),
     "gemm-algorithm": (CLUSTER, "transformer", "forward_and_backward"),
 }

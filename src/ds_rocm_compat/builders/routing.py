@@ -21,18 +21,22 @@ from . import loading, prebuild
 from .describe import is_built_by_us, is_deepspeeds
 from .support import why_unsupported
 
+NEEDED = ("load", "jit_load", "builder", "deepspeed_src_path")
+
 
 def apply(module: ModuleType) -> None:
-    base, gpu_base = getattr(module, "OpBuilder", None), getattr(module, "CUDAOpBuilder", None)
+    base: Any = getattr(module, "OpBuilder", None)
     # ColossalAI and others have a top-level `op_builder` of their own.
-    if not (base and gpu_base and hasattr(base, "deepspeed_src_path")):
+    if not (module.__name__.startswith("deepspeed.") or hasattr(base, "deepspeed_src_path")):
         return
+    for name in NEEDED:  # `_route` passes over a name that a class lacks
+        getattr(base, name)
     _point_out_unclear_switches()
     if prebuild.in_setup():
         prebuild.keep_gpu_builders()
     # Up to 0.18, a machine with no ROCm folder counts as CUDA, whatever torch says.
     base.is_rocm_pytorch = staticmethod(lambda: True)
-    for cls in (base, gpu_base):
+    for cls in (base, module.CUDAOpBuilder):
         if "installed_rocm_version" in vars(cls):
             cls.installed_rocm_version = staticmethod(_rocm_version)
         _route(cls, "jit_load", lambda builder, verbose=True: loading.load(builder, use_prebuilt=False))

@@ -44,6 +44,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         except CompatError as error:
             errors.append(str(error))
     rows = [_python_row(name, absent) for name in hook.PYTHON_FIXES] + [_row(fix, plans, absent) for fix in FIXES]
+    errors += hook.failures.values()
     return {"ok": not errors, "errors": list(dict.fromkeys(errors)), "fixes": [row._asdict() for row in rows]}
 
 
@@ -64,7 +65,7 @@ def _python_row(name: str, absent: str) -> Row:
     if not absent:
         with contextlib.suppress(ImportError):
             importlib.import_module(watched)
-    unneeded = absent or hook.outcomes.get(name, f"{watched} cannot be imported")
+    unneeded = absent or hook.outcomes.get(name, None if name in hook.failures else f"{watched} cannot be imported")
     summary = summary.partition(". ")[0].rstrip(".")
     return Row(name, summary, symptom.rstrip("."), not unneeded, unneeded or f"patches {watched}")
 

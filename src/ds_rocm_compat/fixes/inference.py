@@ -80,6 +80,13 @@ FIXES = (
         [Patch("fp-quantizer-blocks"), Rewrite("fp-quantizer-bounds")],
     ),
     Fix(
+        "fp-quantizer-zeros",
+        "Gives zero and the smallest values codes of their own",
+        "a zero comes back as another number, and in FP6 and FP4 it changes its neighbour",
+        ("fp_quantizer",),
+        [Rewrite("fp-quantizer-zeros")],
+    ),
+    Fix(
         "spatial-entry-points",
         "Checks every argument, and serves every dtype, layout and channel count",
         "the process aborts",

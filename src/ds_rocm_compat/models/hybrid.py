@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
+from ..fixes.python.patching import replace
 from ..messages import say
 from . import fused
 from .bound import is_enabled
@@ -36,8 +37,11 @@ def apply(module: ModuleType) -> None:
         if is_enabled() and (engine.gather_all_layers or not engine.Z3_enabled):
             fused.fuse(model)
 
-    engine_class.create_inference_module = create_inference_module
-    engine_class.populate_all_inference_policies = lambda engine: setattr(engine, "inference_policies", {})
+    replace(
+        engine_class,
+        create_inference_module=create_inference_module,
+        populate_all_inference_policies=lambda engine: setattr(engine, "inference_policies", {}),
+    )
 
 
 def _generate(engine: Any, generate: Any, *args: Any, **kwargs: Any) -> Any:

@@ -203,6 +203,15 @@ def float_round_trip(t: Trial, groups: int, size: int) -> None:
         _expect_near(t, t.gpu(tensors[0]), values, bits, mantissa)
 
 
+@check("fp_quantizer", "quantize", dtypes=SIXTEEN_BITS)
+def float_zeros_and_subnormals(t: Trial) -> None:
+    for bits, mantissa, largest, smallest in ((8, 3, 480, 2**-9), (6, 2, 28, 2**-4), (4, 1, 6, 0.5)):
+        values = t.rounded(torch.tensor([[largest, 0, 1, -0.0, 2, smallest, -smallest, 0] * 8] * 8))
+        tensors = [t.unwritten(8, 64), _float_codes(t, values, bits, mantissa), torch.ones(8, 1)]
+        t.call(*tensors[: _tensor_count(t, "dequantize")], 64, mantissa, bits - mantissa - 1, function="dequantize")
+        t.holds(t.gpu(tensors[0]).cpu().double().equal(values.double()), f"fp{bits} holds these values exactly")
+
+
 @check("fp_quantizer", "selective_dequantize", dtypes=SIXTEEN_BITS, in_every_release=False)
 def selective_dequantize(t: Trial) -> None:
     values, output, chosen = t.random(5, 128), t.unwritten(2, 128), torch.tensor([4, 1], dtype=torch.int32)
