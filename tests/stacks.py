@@ -7,6 +7,7 @@ import os
 import subprocess
 import tempfile
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -93,6 +94,13 @@ class Stack:
             cwd=TESTS / "models",
             **{"TORCHDYNAMO_DISABLE": 0, **env},
         )
+
+    def ranks(self, count, script, folder, *arguments):
+        """What each rank of a script in models/ printed last, as JSON."""
+        settings = {"DS_ROCM_RIG_GPUS": ",".join([self.gpu] * count), "cwd": TESTS / "models"}
+        started = [self.start("python", script, folder, rank, *arguments, **settings) for rank in range(count)]
+        with ThreadPoolExecutor(count) as pool:
+            return [last_json(result) for result in pool.map(finish, started)]
 
     def build_without(self, fix, op, cache):
         self.run("python", SCRIPTS / "without_fix.py", fix, "build", op, DS_ROCM_COMPAT_CACHE=cache)

@@ -1,7 +1,9 @@
 """The inference-v2 engine against transformers."""
 
+import copy
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from deepspeed.inference.v2.model_implementations.inference_policy_base import P
 from deepspeed.inference.v2.scheduling_utils import SchedulingError
 from deepspeed.ops.op_builder import RaggedOpsBuilder
 from engines import AVAILABLE, FAMILIES, GROUPED, built, engine_of, plain_model, worst_error, write_checkpoint
-from tiny_models import TOLERANCE, model, since, tokens
+from safetensors.torch import save_file
+from tiny_models import TOLERANCE, error, model, since, tokens
 
 from ds_rocm_compat.messages import CompatError
 from ds_rocm_compat.serving.linear import to_fp6
@@ -131,6 +134,75 @@ def test_other_settings_are_refused(name, settings, tmp_path):
 def test_a_tied_head_in_a_checkpoint_of_several_files(tmp_path):
     engine = engine_of(plain := plain_model("qwen2"), tmp_path, shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2 and worst_error(engine, plain) < FP16
+
+
+def converse(engine, plain, ids, uid):
+    got = [engine.put(uid(), [ids[at : at + 2]])[0] for at in range(0, len(ids), 2)]
+    return error(torch.stack(got), plain(ids[None]).logits[0, 1::2].detach())
+
+
+def test_threads_take_turns(tmp_path):
+    engine, texts = engine_of(plain := plain_model("llama"), tmp_path), tokens(3, 14)
+    with ThreadPoolExecutor(3) as pool:
+        assert max(pool.map(lambda user: converse(engine, plain, texts[user], lambda: [user]), range(3))) < FP16
+
+
+def test_uids_in_a_tensor(tmp_path):
+    engine = engine_of(plain := plain_model("llama"), tmp_path, blocks=5)
+    assert converse(engine, plain, tokens(6), lambda: torch.tensor([7])) < FP16
+    assert engine.query(torch.tensor(7), 10, 1) == (10, 0)
+    engine.flush(torch.tensor(7))
+    assert engine.free_blocks == [5]
+
+
+@pytest.mark.parametrize(("blocks", "longest", "granted"), [(2, 999, 98), (24, 200, 170), (24, 999, 256)])
+def test_query_grants_what_can_be_scheduled(blocks, longest, granted, tmp_path):
+    engine = engine_of(plain_model("llama", max_position_embeddings=longest), tmp_path, blocks=blocks)
+    engine.put([0], [tokens(30)])
+    assert engine.query(0, 900, 99)[0] == granted
+    assert [engine.can_schedule([0], [count]).name == "Success" for count in (granted, granted + 1)] == [True, False]
+
+
+def save_weights(plain, folder, **more):
+    weights = {name: weight.half() for name, weight in (plain.state_dict() | more).items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def beside_a_stale_index(plain, folder):
+    plain_model("llama").half().save_pretrained(folder, max_shard_size="40KB")
+    save_weights(plain, folder)
+
+
+def beside_a_stray_file(plain, folder):
+    plain.config.save_pretrained(folder)
+    torch.save(copy.deepcopy(plain).half().state_dict(), folder / "pytorch_model.bin")
+    save_file({"other": torch.ones(1)}, folder / "adapter_model.safetensors")
+
+
+def with_a_value_head(plain, folder):
+    copy.deepcopy(plain).half().save_pretrained(folder)
+    save_weights(plain, folder, **{"v_head.summary.weight": torch.ones(1, 64)})
+
+
+@pytest.mark.parametrize("write", [beside_a_stale_index, beside_a_stray_file, with_a_value_head])
+def test_a_folder_is_read_as_transformers_reads_it(write, tmp_path):
+    write(plain := plain_model("llama"), tmp_path)  # the second names no dtype
+    assert worst_error(built(tmp_path), plain) < FP16
+
+
+def test_a_block_weight_with_no_place_raises(tmp_path):
+    (plain := plain_model("llama")).config.save_pretrained(tmp_path)
+    save_weights(plain, tmp_path, **{"model.layers.0.mlp.up_proj.bias": torch.ones(160)})
+    with pytest.raises(CompatError, match="up_proj.bias"):
+        built(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_fp32_is_served_in_bf16(name, tmp_path, capfd):
+    engine = engine_of(plain := plain_model(name), tmp_path, torch.float32)
+    assert worst_error(engine, plain) < TOLERANCE[torch.bfloat16]
+    assert "checkpoint of float32 in bfloat16" in capfd.readouterr().err
+    assert engine.put([5], [tokens(1)]).dtype == torch.bfloat16
 
 
 def test_a_long_prompt_with_room_for_one_text(tmp_path):

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import json
+import re
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -108,6 +109,29 @@ def test_pickling_copying_and_saving(tmp_path):
     for part in (fast, fast.transformer):
         with pytest.raises(CompatError, match="before init_inference"):
             part.save_pretrained(tmp_path)
+        with pytest.raises(CompatError, match="random blocks"):
+            part.state_dict()
+    with pytest.raises(CompatError, match="no place for transformer.h.0"):
+        fast.load_state_dict(plain.state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_gradients_may_be_on_until_backward(family):
+    plain, fast = pair(family)
+    with torch.enable_grad():
+        assert_close((got := call(fast, ids := tokens(1, 6))[0]).detach(), plain(ids)[0].detach())
+        with pytest.raises(CompatError, match="no gradients"):
+            got.sum().backward()
+
+
+def test_a_head_can_be_trained_on_frozen_layers():
+    ids, gradients = tokens(1, 6), []
+    for made in pair("llama")[::-1]:
+        made.model.requires_grad_(False)
+        with torch.enable_grad():
+            call(made, ids)[0].square().sum().backward()
+        gradients.append(made.lm_head.weight.grad)
+    assert_close(*gradients)
 
 
 def test_another_engine_in_between():
@@ -163,12 +187,39 @@ def with_a_shared_block(made):
     made.transformer.h[0].mlp = torch.nn.Sequential(made.transformer.h[1].mlp)
 
 
-@pytest.mark.parametrize("change", [with_a_hook, with_another_epsilon, with_a_shared_block])
-def test_a_changed_model_is_left_as_it_is(change, capfd):
-    plain = model("gpt2")
+def with_another_function(made):
+    made.transformer.h[1].mlp.act.act = torch.relu
+
+
+def with_other_frequencies(made):
+    for name, buffer in made.named_buffers():
+        buffer *= 0.5 if name.endswith("inv_freq") else 1
+
+
+def with_a_rotary_hook(made):
+    rotary = next(module for name, module in made.named_modules() if name.endswith("rotary_emb"))
+    rotary.register_forward_hook(lambda module, args, output: output[::-1])
+
+
+def with_a_method_of_its_own(made):
+    attention = made.transformer.h[0].attn
+    attention._attn = lambda queries, keys, values, *others, **options: (queries, None)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "change"),
+    [
+        *(("gpt2", {}, change) for change in (with_a_hook, with_another_epsilon, with_a_shared_block)),
+        ("gpt2", {"activation_function": "gelu"}, with_another_function),
+        *(("llama", LLAMA, change) for change in (with_other_frequencies, with_a_rotary_hook)),
+        ("gptj", {"rotary_dim": 8}, with_a_method_of_its_own),
+    ],
+)
+def test_a_changed_model_is_left_as_it_is(family, settings, change, capfd):
+    plain = model(family, **settings)
     change(plain)
     fast = engine_of(plain).module
-    assert route_of(fast) == "untouched" and "because block " in capfd.readouterr().err
+    assert route_of(fast) == "untouched" and re.search("because (block |rotary_emb)", capfd.readouterr().err)
     assert_same(plain, fast)
 
 
@@ -276,13 +327,25 @@ def test_a_checkpoint_that_lacks_a_weight_raises(route, tmp_path, monkeypatch):
     assert all(weight.is_meta for weight in made.parameters())
 
 
-def test_a_checkpoint_that_deepspeed_wrote_for_its_layers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("family", "settings"), [("gpt2", {}), ("gptj", {"rotary_dim": 8}), ("llama", LLAMA), ("opt", {"ffn_dim": 256})]
+)
+def test_a_checkpoint_that_deepspeed_wrote_for_its_layers(family, settings, dtype, tmp_path, monkeypatch):
+    plain = model(family, **settings)
+    engine_of(plain, dtype, save_mp_checkpoint_path=str(tmp_path))
+    described = str(tmp_path / "ds_inference_config.json")
+    assert_same(plain, engine_on("layers", on_meta(plain), monkeypatch, dtype, checkpoint=described).module, dtype)
+
+
+def test_such_a_checkpoint_is_whole_or_refused(tmp_path, monkeypatch):
     plain = model("opt", ffn_dim=256)
+    with pytest.raises(CompatError, match="replace_with_kernel_inject is off"):
+        engine_of(plain, save_mp_checkpoint_path=str(tmp_path), replace_with_kernel_inject=False)
     engine_of(plain, save_mp_checkpoint_path=str(tmp_path))
     described = json.loads((tmp_path / "ds_inference_config.json").read_text())
-    assert_same(plain, engine_on("layers", on_meta(plain), monkeypatch, checkpoint=described).module)
     files = [tmp_path / name for name in (*described["checkpoints"]["tp"], *described["checkpoints"]["non_tp"])]
-    for lost, complaint in (("embed_tokens", "has not loaded"), ("1.mlp.inter_w", "lacks")):
+    for lost, complaint in (("1.mlp.inter_w", "lacks"), ("embed_positions", "has no")):
         for file in files:
             torch.save({name: value for name, value in torch.load(file).items() if lost not in name}, file)
         with pytest.raises(CompatError, match=complaint):

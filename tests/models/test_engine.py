@@ -1,11 +1,10 @@
 """The inference-v2 engine. check_engine.py runs inside each stack."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from rig.store import call, made
-from stacks import CHECKOUT, CLUSTER, LATEST, NEWEST, OLDEST, TESTS, TODAY, finish, last_json
+from stacks import CHECKOUT, CLUSTER, LATEST, NEWEST, OLDEST, TODAY
 
 from ds_rocm_compat.ops import EXPERTS, RAGGED
 
@@ -37,11 +36,8 @@ def test_the_example_serves_transformers_tokens(stack):
 
 @pytest.mark.parametrize("stack", [TODAY, pytest.param(OLDEST, marks=FULL)], ids=str)
 def test_tensor_parallelism(stack, tmp_path):
-    gpus = {"DS_ROCM_RIG_GPUS": f"{stack.gpu},{stack.gpu}", "cwd": TESTS / "models"}
-    ranks = [stack.start("python", "two_ranks.py", tmp_path, rank, "engine", **gpus) for rank in range(2)]
-    with ThreadPoolExecutor(2) as pool:
-        for errors in map(last_json, pool.map(finish, ranks)):
-            assert len(errors) >= 4 and max(errors.values()) < 12 * 2**-10, errors
+    for errors in stack.ranks(2, "two_ranks.py", tmp_path, "engine"):
+        assert len(errors) >= 4 and max(errors.values()) < 12 * 2**-10, errors
 
 
 @pytest.mark.parametrize("stack", [OLDEST, pytest.param(LATEST, marks=FULL)], ids=str)

@@ -1,13 +1,17 @@
 """Models off the fused route, and training. The check_*.py files run inside each stack."""
 
-from concurrent.futures import ThreadPoolExecutor
+import collections
 
 import pytest
-from stacks import CLUSTER, NEWEST, OLDEST, TESTS, TODAY, finish, last_json
+from rig.store import call, made
+from stacks import CLUSTER, NEWEST, OLDEST, TESTS, TODAY
 
 FULL = pytest.mark.full
 # With the families that DeepSpeed's own code cannot read there.
 RELEASES = [(OLDEST, ""), (NEWEST, "bloom gpt_neox"), (TODAY, "bloom gpt_neox")]
+# With two ranks, these go to AutoTP, which splits the first kind rightly.
+SPLIT = ("grouped keys", "qwen2", "gemma", "gemma2", "phi3", "checkpoint, no kernels", "clip", "t5, by a policy")
+WHOLE = ("persimmon", "olmo2", "fails on one rank")
 
 
 @pytest.mark.parametrize(("stack", "unreadable"), RELEASES, ids=str)
@@ -41,14 +45,45 @@ def test_offloading_to_a_disk(stack):
 
 @pytest.mark.parametrize(("stack", "unreadable"), RELEASES, ids=str)
 def test_tensor_parallelism(stack, unreadable, tmp_path):
-    gpus = {"DS_ROCM_RIG_GPUS": f"{stack.gpu},{stack.gpu}", "cwd": TESTS / "models"}
-    ranks = [stack.start("python", "two_ranks.py", tmp_path, rank, **gpus) for rank in range(2)]
-    with ThreadPoolExecutor(2) as pool:
-        reports = [last_json(result) for result in pool.map(finish, ranks)]
-    for name, result in (item for report in reports for item in report.items()):
-        is_whole = name in ("grouped keys", "fails on one rank", *unreadable.split())
-        assert result["route"] == ("untouched" if is_whole or "no kernels" in name else "layers"), name
-        assert result["error"] < 1e-4 and (result["share"] == 1) == is_whole, (name, result)
+    routes = dict.fromkeys((*SPLIT, *unreadable.split()), "split") | dict.fromkeys(WHOLE, "untouched")
+    routes["bloom" if stack is TODAY else "clip"] = "untouched"  # AutoTP gets it wrong with this transformers
+    for name, result in (item for report in stack.ranks(2, "two_ranks.py", tmp_path) for item in report.items()):
+        assert result["route"] == routes.get(name, "layers") and result["error"] < 1e-4, (name, result)
+        assert "joined" in name or (result.get("share") == 1) == (result["route"] == "untouched"), (name, result)
+
+
+# Those that the test cannot shrink, or that do not run from their default configuration.
+NO_SMALL_MODEL = """
+    blt dots3_note dots3_note_text gemma3n gemma4_assistant gemma4_unified_assistant musicgen musicgen_melody
+    qwen4_exp qwen4_exp_text
+""".split()
+
+
+@FULL
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("stack", [NEWEST, TODAY], ids=str)
+def test_every_causal_lm_is_right_or_refused(stack, ranks, tmp_path):
+    for report in stack.ranks(ranks, "every_model.py", tmp_path, ranks):
+        print(stack, ranks, collections.Counter(outcome for outcome, _ in report.values()))
+        fine = ("fused", "layers", "split", "untouched", "refused")
+        others = {kind: row for kind, row in report.items() if row[0] not in fine}
+        assert {kind: row for kind, row in others.items() if row[0] != "no small model"} == {}
+        assert others.keys() <= set(NO_SMALL_MODEL) and len(report) > 100
+
+
+def accelerate():
+    pip = (f"{TODAY.variables['VIRTUAL_ENV']}/bin/pip", "install", "--no-deps", "--target")
+    return made("pypi/accelerate", lambda folder: call(*pip, folder, "accelerate"))
+
+
+@pytest.mark.parametrize("stack", [NEWEST, TODAY], ids=str)
+def test_models_as_users_load_them(stack):
+    stack.check("loading", DS_ROCM_RIG_GPUS=f"{stack.gpu},{stack.gpu}", PYTHONPATH=accelerate())
+
+
+@pytest.mark.parametrize("stack", [NEWEST, *(pytest.param(stack, marks=FULL) for stack in (OLDEST, CLUSTER))], ids=str)
+def test_the_optimizers_step_as_torchs_do(stack):
+    stack.check("optimizers", TORCHDYNAMO_DISABLE=1)
 
 
 def test_trained_models():

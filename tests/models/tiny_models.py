@@ -113,6 +113,8 @@ def fused_steps(at_least=0, exactly=None, prompts=None):
 def route_of(made):
     if any(type(module).__name__.startswith("DeepSpeed") for module in made.modules()):
         return "layers"
+    if any(type(module).__name__.endswith("LinearAllreduce") for module in made.modules()):
+        return "split"
     return (
         "fused"
         if any(isinstance(vars(module).get("forward"), FusedForward) for module in made.modules())

@@ -1,33 +1,36 @@
 """Chooses a model's route before the inference engine changes anything, and keeps the engine from harming it.
 
-Without it: unset weights after `checkpoint=`, and errors that grow with the length of the text.
+Without it: weights that are wiped, unset or wrongly converted, wrong splits, and errors that grow with the text.
 """
 
 from __future__ import annotations
 
 import functools
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from types import ModuleType
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from ..messages import CompatError
-from ..system.stack import minor_of
-from . import checkpoint, fused, injection
+from ..fixes.python.patching import nothing, replace, shadowed
+from ..messages import CompatError, say
+from . import checkpoint, fused, hub_kernels, injection, splitting
 from .bound import is_enabled
-from .families import family_of
-from .layer_families import layer_family_of
+from .conversion import convert, is_quantized
+from .miniature import blocks_in
+from .placement import is_dispatched, placing
+from .ranks import is_parallel
 from .stack import TYPES, Unsupported
 from .twins import compute_meta_buffers
+
+NEEDED = ("_apply_injection_policy", "_create_model_parallel_group")
 
 
 def apply(module: ModuleType) -> None:
     engine_class = module.InferenceEngine
-    initialise, convert = engine_class.__init__, engine_class._convert_to_dtype
+    initialise = engine_class.__init__
+    for name in NEEDED:
+        getattr(engine_class, name)
 
     @functools.wraps(initialise)
     def __init__(engine: Any, model: Any, config: Any) -> None:
@@ -38,132 +41,148 @@ def apply(module: ModuleType) -> None:
         if not isinstance(model, torch.nn.Module):  # a pipeline of diffusers
             initialise(engine, model, config)
             return
-        is_fused = _suits_the_fused_route(model, config)
-        with ExitStack() as during:
-            during.enter_context(_on_its_own_gpu(model, config))
-            during.enter_context(_weights_and_buffers(model, config))
-            if is_fused:  # the engine still converts the model, and moves it
-                during.enter_context(_without_injection(engine, config))
-            initialise(engine, model, config)
-        if is_fused:
-            fused.fuse(model)
+        _Start(engine, model, config, initialise).run()
         if hasattr(model, "generate"):  # the engine's own refuses beams and long prompts, for upstream's KV cache
             engine.generate = functools.partial(_generate, model)
+        engine._stands_for_model = True
 
-    @functools.wraps(convert)
-    def _convert_to_dtype(engine: Any, *args: Any, **kwargs: Any) -> None:
-        kept = _exact_buffers(engine.module) if isinstance(engine.module, torch.nn.Module) else []
-        convert(engine, *args, **kwargs)
-        for owner, buffers in kept:
-            owner._buffers.update(buffers)
-
-    engine_class.__init__, engine_class._convert_to_dtype = __init__, _convert_to_dtype
-    engine_class.remove_mask_prepare_for_bloom = lambda engine: None  # the model's own blocks need that mask
-
-
-def _is_parallel(config: Any) -> bool:
-    return bool(config.tensor_parallel.tp_size > 1 or config.tensor_parallel.mpu)
-
-
-def _suits_the_fused_route(model: Any, config: Any) -> bool:
-    return bool(
-        is_enabled()
-        and config.replace_with_kernel_inject
-        and torch.cuda.is_available()
-        and fused.bodies_in(model)
-        and not (_is_parallel(config) or config.injection_policy or config.save_mp_checkpoint_path)
-        and (not config.checkpoint or checkpoint.files_of(config) is not None)
-    )
+    # We convert the model ourselves, and BLOOM's own blocks need the mask that the engine would take away.
+    replace(engine_class, __init__=__init__, _convert_to_dtype=nothing, remove_mask_prepare_for_bloom=nothing)
+    engine_class.__getattr__, engine_class.__setattr__ = _get_attribute, _set_attribute
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     return model.generate(*args, **kwargs)
 
 
-@contextmanager
-def _changed(config: Any, name: str, value: object) -> Iterator[None]:
-    original = getattr(config, name)
-    setattr(config, name, value)
+def _get_attribute(engine: Any, name: str) -> Any:
+    """A pipeline that is given the engine asks it for the model's `device`, `generation_config` and more."""
     try:
-        yield
-    finally:
-        setattr(config, name, original)
+        return torch.nn.Module.__getattr__(engine, name)
+    except AttributeError:
+        if name.startswith("__") or not vars(engine).get("_stands_for_model"):
+            raise
+    return getattr(engine.module, name)
 
 
-def _without_injection(engine: Any, config: Any) -> Any:
-    if minor_of(sys.modules["deepspeed"].__version__) != (0, 8):
-        return _changed(config, "replace_with_kernel_inject", False)
-    vars(engine)["_apply_injection_policy"] = _nothing  # with the setting off, 0.8 would try to split the model
-    return ExitStack()
+def _set_attribute(engine: Any, name: str, value: Any) -> None:
+    is_models = vars(engine).get("_stands_for_model") and name not in vars(engine) and name in vars(engine.module)
+    if is_models and name != "forward":  # hooks wrap the forward of what they are given
+        setattr(engine.module, name, value)
+    else:
+        torch.nn.Module.__setattr__(engine, name, value)
 
 
-def _nothing(*arguments: Any) -> None:
-    pass
+class _Start:
+    """One call of `init_inference`."""
 
+    def __init__(self, engine: Any, model: Any, config: Any, initialise: Callable[..., None]) -> None:
+        self.engine, self.model, self.config, self.initialise = engine, model, config, initialise
+        self.name = type(model).__name__
+        self.is_presharded = bool(config.checkpoint) and checkpoint.files_of(config) is None
+        self.needs_layers = self.is_presharded or bool(config.save_mp_checkpoint_path)
+        self.unloaded: list[checkpoint.Match] = []
 
-def _on_its_own_gpu(model: Any, config: Any) -> Any:
-    """The engine moves a model to the current GPU. That is the right one only where a launcher chose it."""
-    devices = {weight.device for weight in model.parameters()}
-    stays = len(devices) == 1 and "LOCAL_RANK" not in os.environ and not _is_parallel(config)
-    return torch.cuda.device_of(next(model.parameters())) if stays else ExitStack()
+    def run(self) -> None:
+        model, config = self.model, self.config
+        if is_quantized(model) or is_dispatched(model):
+            self._keep("it is quantized" if is_quantized(model) else "its parts have their own devices")
+            return
+        self._join_ranks()
+        compute_meta_buffers(model)
+        if config.checkpoint and not self.is_presharded:
+            self.unloaded = checkpoint.match(model, checkpoint.read_all(checkpoint.files_of(config) or ()))
+        wants_kernels = config.replace_with_kernel_inject and not config.injection_policy
+        if self.needs_layers and not wants_kernels:
+            raise injection.needs_layers(Unsupported("replace_with_kernel_inject is off"))
+        if wants_kernels and self._take_kernels():
+            return
+        if is_parallel(config):
+            self._split()
+        else:
+            self._leave_whole()
 
+    def _keep(self, why: str) -> None:
+        if self.config.checkpoint or self.needs_layers:
+            raise CompatError(f"{self.name} cannot load or write a checkpoint in init_inference, because {why}.")
+        if self.config.replace_with_kernel_inject or is_parallel(self.config):
+            say(f"{self.name} is left as it is, because {why}")
+        self._leave_whole()
 
-def _exact_buffers(model: Any) -> list[tuple[Any, dict[str, Any]]]:
-    """Those that their modules convert as they use them. In 16 bits, rotary frequencies turn late tokens wrongly.
+    def _join_ranks(self) -> None:
+        """As the engine would, but before the trials. Without a group, layers would be split and never summed."""
+        parallel = self.config.tensor_parallel
+        if parallel.mpu:
+            parallel.tp_group = parallel.mpu.get_model_parallel_group()
+            parallel.tp_size = torch.distributed.get_world_size(parallel.tp_group)
+        elif parallel.tp_size > 1:
+            joined = SimpleNamespace()
+            type(self.engine)._create_model_parallel_group(joined, self.config)
+            parallel.tp_group = joined.mp_group
 
-    Any other has to match the weights' dtype, as after `model.half()`.
-    """
-    known = {type(module).__module__ for module in model.modules() if family_of(module) or layer_family_of(module)}
-    return [
-        (module, dict(module._buffers))
-        for module in model.modules()
-        if type(module).__module__ in known or any("inv_freq" in name for name in module._buffers)
-    ]
+    def _take_kernels(self) -> bool:
+        """The fused route, or else DeepSpeed's layers."""
+        model, config = self.model, self.config
+        hub_kernels.take_out(model)
+        can_fuse = is_enabled() and torch.cuda.is_available() and fused.bodies_in(model)
+        if can_fuse and not (is_parallel(config) or self.needs_layers):
+            self._leave_whole()
+            fused.fuse(model)
+            return True
+        try:
+            proved = injection.proved_body(model, config, will_load=bool(config.checkpoint))
+        except Unsupported as reason:
+            if self.needs_layers:
+                raise injection.needs_layers(reason) from None
+            outcome = "does not get DeepSpeed's layers" if is_parallel(config) else "is left as it is"
+            say(f"{self.name} {outcome}, because {reason}")
+            return False
+        self._convert_and_load()
+        inject = functools.partial(injection.inject, model, config, proved, self.is_presharded)
+        self._initialise(_apply_injection_policy=lambda *args: inject())
+        return True
 
+    def _split(self) -> None:
+        model, config = self.model, self.config
+        try:
+            way = splitting.checked_split(model, config, self._initialise_another)
+        except Unsupported as reason:
+            say(f"each GPU holds all of {self.name}, because {reason}")
+            self._leave_whole()
+            return
+        # A block is loaded just before it is split, so that no rank ever holds them all.
+        self._convert_and_load(but_for=[block for block in blocks_in(model) if way.takes(block)])
+        with placing(model, config), shadowed(config, checkpoint=None), shadowed(model, to=self._load_and_move):
+            blocks = splitting.split(model, config, way, functools.partial(self.initialise, self.engine), self._load)
+        splitting.refuse_backward(blocks)
+        injection.refuse_saving(model, blocks)
+        say(f"{self.name} is split over {config.tensor_parallel.tp_size} GPUs")
 
-@contextmanager
-def _weights_and_buffers(model: Any, config: Any) -> Iterator[None]:
-    """Loads the checkpoint. Where the engine must, it is kept from leaving a weight or a buffer unset."""
-    files = checkpoint.files_of(config) if config.checkpoint else None
-    if config.save_mp_checkpoint_path or (config.checkpoint and files is None):
-        _require_layers(model, config)
-    was_meta = any(weight.is_meta for weight in model.parameters())
-    compute_meta_buffers(model)
-    matches = [] if files is None else checkpoint.match(model, files)
-    # Without its layers, DeepSpeed's tensor parallelism loads a part of each weight and never holds them all.
-    loads_here = files is not None and (config.replace_with_kernel_inject or not _is_parallel(config))
-    with ExitStack() as during:
-        if loads_here:
-            checkpoint.load(matches, config.dtype)
-            during.enter_context(_changed(config, "checkpoint", None))
-        del matches
-        if was_meta and not loads_here:
-            vars(model)["to_empty"] = functools.partial(_to_empty, model, config)
-            during.callback(vars(model).pop, "to_empty")
-        yield
+    def _initialise_another(self, model: Any, config: Any) -> None:
+        self.initialise(object.__new__(type(self.engine)), model, config)
 
+    def _leave_whole(self) -> None:
+        self._convert_and_load()
+        self._initialise(_apply_injection_policy=nothing)
 
-def _require_layers(model: Any, config: Any) -> None:
-    try:
-        if config.replace_with_kernel_inject:
-            injection.proved_body(model, config, will_load=bool(config.checkpoint))
-        elif config.checkpoint and checkpoint.files_of(config) is None:
-            raise Unsupported("replace_with_kernel_inject is off")
-    except Unsupported as reason:
-        raise injection.needs_layers(reason) from None
+    def _initialise(self, **steps: Any) -> None:
+        """With these settings, the engine changes no module but through `_apply_injection_policy`."""
+        settings = shadowed(self.config, replace_with_kernel_inject=True, injection_policy=None)
+        with placing(self.model, self.config), settings, shadowed(self.engine, **steps):
+            self.initialise(self.engine, self.model, self.config)
 
+    def _convert_and_load(self, but_for: list[Any] | None = None) -> None:
+        if self.config.dtype and not is_quantized(self.model):
+            convert(self.model, self.config.dtype)
+        later, now = checkpoint.within(but_for or [], self.unloaded)
+        checkpoint.load(now)
+        self.unloaded = later
 
-def _to_empty(model: Any, config: Any, device: Any) -> None:
-    """The engine's last step for a model that is still on the meta device."""
-    if config.checkpoint:
-        unset = next(name for name, weight in model.named_parameters() if weight.is_meta)
-        raise CompatError(f"DeepSpeed has not loaded {unset} from the checkpoint.")
-    kept = [
-        (module, {name: value for name, value in module._buffers.items() if value is not None and not value.is_meta})
-        for module in model.modules()
-    ]
-    type(model).to_empty(model, device=device)
-    for module, buffers in kept:
-        module._buffers.update({name: value.to(device) for name, value in buffers.items()})
-    if hasattr(model, "tie_weights") and not _is_parallel(config):
-        model.tie_weights()
+    def _load(self, module: Any) -> None:
+        now, self.unloaded = checkpoint.within([module], self.unloaded)
+        checkpoint.load(now)
+
+    def _load_and_move(self, device: Any) -> None:
+        """AutoTP may have passed over some blocks."""
+        self._load(self.model)
+        type(self.model).to(self.model, device)

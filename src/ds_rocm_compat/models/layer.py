@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..messages import CompatError
 from . import layer_steps, past_tokens
+from .gradients import without_backward
 
 PAST_NAMES = ("layer_past", "past_key_value", "past_key_values", "cache")
 MASK_NAMES = ("attention_mask", "attn_mask")
@@ -71,13 +72,18 @@ def _adapted(layer_class: Any, block_class: Any) -> Any:
         hidden = given.pop(names[0])
         if unserved := [name for name, value in given.items() if name not in SERVED and value is not False]:
             raise refuse(unserved[0])
-        hidden, present = _run(layer, layer_class.forward, hidden, given)
+        if torch.is_grad_enabled():
+            hidden, present = _run_with_gradients_on(layer, layer_class.forward, hidden, given)
+        else:
+            hidden, present = _run(layer, layer_class.forward, hidden, given)
         return hidden if layer.manners.returns_tensor else (hidden, present) if layer.manners.is_decoder else (hidden,)
 
     members = {
         "forward": forward,
         "layer_past": property(lambda layer: None, lambda layer, kept: None),  # where it would keep the last text
         "__reduce_ex__": lambda layer, protocol: (_blank, (layer_class, block_class), layer.__dict__),
+        "_save_to_state_dict": _refuse_state_dict,
+        "_load_from_state_dict": _load_own_weights_only,
         "__module__": __name__,
     }
     # transformers finds the layers whose hidden states it records by their class.
@@ -88,8 +94,35 @@ def _blank(layer_class: Any, block_class: Any) -> Any:
     return object.__new__(_adapted(layer_class, block_class))
 
 
+def _refuse_state_dict(layer: Any, *args: Any, **kwargs: Any) -> None:
+    raise CompatError(
+        "This model has DeepSpeed's layers, and transformers would load their state_dict as random blocks. "
+        "Take it before init_inference, or pass save_mp_checkpoint_path."
+    )
+
+
+def _load_own_weights_only(layer: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    """With `strict=False`, the weights of the block that it replaced would be dropped."""
+    own = {prefix + name for name, _ in layer.named_parameters(remove_duplicate=False)}
+    if foreign := [name for name in state if name.startswith(prefix) and name not in own]:
+        raise CompatError(f"DeepSpeed's layers have no place for {foreign[0]}. Load it before init_inference.")
+    torch.nn.Module._load_from_state_dict(layer, state, prefix, *args, **kwargs)
+
+
+def _past_of(given: dict[str, Any]) -> Any:
+    return next((given[name] for name in PAST_NAMES if name in given), None)
+
+
+def _run_with_gradients_on(layer: Any, forward: Any, hidden: Tensor, given: dict[str, Any]) -> tuple[Tensor, Any]:
+    """Apps often leave them on, so only `backward()` raises."""
+    past = past_tokens.read(_past_of(given), layer.index_in_model) if layer.manners.is_decoder else ()
+    with torch.no_grad():
+        result, present = _run(layer, forward, hidden, given)
+    return without_backward(result, hidden, *past, *layer.parameters()), present
+
+
 def _run(layer: Any, forward: Any, hidden: Tensor, given: dict[str, Any]) -> tuple[Tensor, Any]:
-    past = next((given[name] for name in PAST_NAMES if name in given), None)
+    past = _past_of(given)
     mask = next((given[name] for name in MASK_NAMES if name in given), None)
     config, manners = layer.config, layer.manners
     if config.bigscience_bloom:  # its attention is in Python, on the caller's cache

@@ -25,5 +25,10 @@ def _fp32_products_are_rounded() -> bool:
 
 def difference(got: Tensor, wanted: Tensor) -> float:
     """Of the token that differs most, relative to its length. NaN if either has one."""
+    return float(differences(got, wanted).max())
+
+
+def differences(got: Tensor, wanted: Tensor) -> Tensor:
+    """Of each token, relative to its length."""
     got, wanted = got.float().cpu(), wanted.float().cpu()
-    return float(((got - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(1e-30)).max())
+    return (got - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(1e-30)

@@ -7,6 +7,7 @@ heads and random weights, is run with its own blocks and with DeepSpeed's.
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -20,31 +21,61 @@ from .kv_cache import cache_name
 from .layer import MASK_NAMES, Manners, parameters_of
 from .layer_families import LayerFamily, blocks_of
 from .precision import allowed_difference, difference
-from .stack import require
-from .twins import weightless_twin
+from .stack import TYPES, require
+from .twins import constants, weightless_twin
 
 VOCABULARY, TOKENS = 32, 10
 ALLOWED_IN_FP32 = 2e-4
-NOT_SETTINGS = ("training", "gradient_checkpointing")
+NOT_SETTINGS = ("training", "gradient_checkpointing", "_gradient_checkpointing_func", "forward")
 
 
 def require_blocks_as_configured(family: LayerFamily, body: Any) -> None:
     implementation = attention_implementation(body.config)
     require(implementation in ("eager", "sdpa", "flash_attention_2"), f"its attention is {implementation}")
-    blocks = nn.ModuleList(blocks_of(family, body))
-    wanted = dict(nn.ModuleList(blocks_of(family, weightless_twin(body))).named_modules())
-    found = dict(blocks.named_modules(remove_duplicate=False))
-    for path in (wanted | found).keys() - {""}:
+    wanted, found = _replaced_modules(family, weightless_twin(body)), _replaced_modules(family, body)
+    for path in wanted | found:
         is_same = path in wanted and path in found and _description(wanted[path]) == _description(found[path])
-        require(is_same, f"block {path} is not as its configuration makes it")
-        require(runs_its_own_code(found[path]), f"block {path} has a hook, or another forward")
+        require(
+            is_same and _has_constants_of(found[path], wanted[path]), f"{path} is not as its configuration makes it"
+        )
+        require(runs_its_own_code(found[path]), f"{path} has a hook, or another forward")
+
+
+def _replaced_modules(family: LayerFamily, body: Any) -> dict[str, nn.Module]:
+    """The blocks, and the rotary module, whose results DeepSpeed's layers compute for themselves."""
+    parts = {f"block {index}": block for index, block in enumerate(blocks_of(family, body))}
+    parts |= {name: module for name, module in body.named_children() if name == "rotary_emb"}
+    return {
+        path: module
+        for name, part in parts.items()
+        for path, module in part.named_modules(prefix=name, remove_duplicate=False)
+    }
 
 
 def _description(module: nn.Module) -> object:
     settings = {name: value for name, value in vars(module).items() if type(value) in (bool, int, float, str)}
     weights = {name: (type(weight), weight.shape) for name, weight in module.named_parameters(recurse=False)}
     public = {name: settings[name] for name in settings if name[0] != "_" and name not in NOT_SETTINGS}
-    return type(module), weights, public
+    functions = {name: _code_of(value) for name, value in vars(module).items() if callable(value)}
+    return type(module), weights, public, {name: code for name, code in functions.items() if name not in NOT_SETTINGS}
+
+
+def _code_of(function: Any) -> object:
+    if isinstance(function, functools.partial):
+        return _code_of(function.func), function.args, function.keywords
+    return getattr(function, "__code__", function)
+
+
+def _has_constants_of(module: nn.Module, twin: nn.Module) -> bool:
+    """Its buffers and plain tensors, which may have been through 16 bits."""
+    found, wanted = ({name: holder[name] for holder, name in constants(each)} for each in (module, twin))
+
+    def is_equal(own: Tensor, original: Tensor) -> bool:
+        if own.shape != original.shape or not own.is_floating_point():
+            return bool(own.cpu().equal(original))
+        return any(torch.allclose(own.cpu().float(), original.to(dtype).float(), atol=1e-12) for dtype in TYPES)
+
+    return found.keys() == wanted.keys() and all(is_equal(found[name], wanted[name]) for name in found)
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]

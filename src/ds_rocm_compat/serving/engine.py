@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from ..fixes.python.patching import replace
 from ..messages import CompatError
-from . import model
+from . import model, weights
 from .model import upstream
-
-EMBEDDINGS = ("embed_tokens.weight", "word_embeddings.weight", "wte.weight")
 
 
 def apply(factory: ModuleType) -> None:
@@ -27,13 +27,19 @@ def apply(factory: ModuleType) -> None:
     for model_class in reversed(waiting):  # a subclass first, so that it wraps nothing of ours
         if model_class.__module__.endswith(".model"):
             model.mend(model_class)
-    upstream("modules.heuristics").instantiate_linear = model.linear_for
-    factory.HuggingFaceCheckpointEngine.parameters = _weights
+    replace(upstream("modules.heuristics"), instantiate_linear=model.linear_for)
+    weights.mend(factory.HuggingFaceCheckpointEngine, upstream("model_implementations.inference_policy_base"))
     _lift_limits()
     engine_class = factory.InferenceEngineV2
-    engine_class.__init__ = _with_group_and_memory(engine_class.__init__)
-    engine_class.can_schedule = _can_schedule
-    engine_class.put = _checked(engine_class.put)
+    replace(
+        engine_class,
+        __init__=_with_group_and_memory(engine_class.__init__),
+        can_schedule=_one_at_a_time(_can_schedule),
+        put=_one_at_a_time(_checked(engine_class.put)),
+        query=_one_at_a_time(_for_one_uid(_within_limits(engine_class.query))),
+        flush=_one_at_a_time(_for_one_uid(engine_class.flush)),
+        get_remaining_block_capacity=_one_at_a_time(_for_one_uid(engine_class.get_remaining_block_capacity)),
+    )
 
 
 def _lift_limits() -> None:
@@ -46,19 +52,42 @@ def _lift_limits() -> None:
     activation.__init__ = lambda kernel, channels, *args, **kwargs: initialise(kernel, 8, *args, **kwargs)
 
 
-def _weights(checkpoint: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """With a tied head, which the files leave out."""
-    embedding, has_head = None, False
-    for path in checkpoint._all_ckpt_paths:
-        for name, weight in checkpoint._checkpoint_load_fn(path).items():
-            embedding, has_head = (
-                weight if name.endswith(EMBEDDINGS) else embedding,
-                has_head or name == "lm_head.weight",
-            )
-            if not name.endswith("rotary_emb.inv_freq"):
-                yield name, weight
-    if not has_head and embedding is not None and getattr(checkpoint.model_config, "tie_word_embeddings", False):
-        yield "lm_head.weight", embedding
+def _one_at_a_time(method: Any) -> Any:
+    """All batches share the engine's buffers."""
+
+    @functools.wraps(method)
+    def locked(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        # The current GPU is each thread's own, and a new thread has the first.
+        with engine._lock, torch.cuda.device(engine._gpu):
+            return method(engine, *args, **kwargs)
+
+    return locked
+
+
+def _plain(uid: Any) -> Any:
+    """The engine keeps sequences in a dict, where two tensors of the same value are two keys."""
+    return uid.item() if torch.is_tensor(uid) else uid
+
+
+def _for_one_uid(method: Any) -> Any:
+    @functools.wraps(method)
+    def with_plain_uid(engine: Any, uid: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(engine, _plain(uid), *args, **kwargs)
+
+    return with_plain_uid
+
+
+def _within_limits(query: Any) -> Any:
+    @functools.wraps(query)
+    def limited_query(engine: Any, uid: int, max_request_tokens: int, max_request_blocks: Any) -> Any:
+        """Grants only what `can_schedule` would."""
+        states = engine._state_manager
+        seen = getattr(states.get_sequence(uid), "seen_tokens", 0)
+        room = engine._model.max_sequence_length - seen, engine._config.state_manager.max_ragged_batch_size
+        blocks = min(int(torch.as_tensor(max_request_blocks).min()), int(states.free_blocks[0]))
+        return query(engine, uid, min(max_request_tokens, *room), blocks)
+
+    return limited_query
 
 
 def _with_group_and_memory(initialise: Any) -> Any:
@@ -75,7 +104,7 @@ def _with_group_and_memory(initialise: Any) -> Any:
             initialise(engine, policy, engine_config)
         finally:
             del accelerator.available_memory
-        engine._copied = torch.cuda.Event()
+        engine._copied, engine._lock, engine._gpu = torch.cuda.Event(), threading.RLock(), torch.cuda.current_device()
 
     return __init__
 
@@ -86,7 +115,7 @@ def _can_schedule(engine: Any, uids: Iterable[int], lengths: Iterable[int]) -> A
         engine._state_manager,
         engine._config.state_manager,
     )
-    texts, lengths = [states.get_sequence(uid) for uid in uids], list(lengths)
+    texts, lengths = [states.get_sequence(_plain(uid)) for uid in uids], list(map(int, lengths))
     seen = [text.seen_tokens if text else 0 for text in texts]
     longest, size = engine._model.max_sequence_length, engine._model.attn.kv_block_size
     # A text has the blocks that its tokens fill, or more.
@@ -106,7 +135,7 @@ def _checked(put: Any) -> Any:
     @functools.wraps(put)
     def checked_put(engine: Any, batch_uids: Iterable[int], batch_tokens: Iterable[Any], do_checks: bool = True) -> Any:
         """Even without `do_checks`: a batch that does not fit would overwrite the keys of other texts."""
-        uids, texts = list(batch_uids), [torch.as_tensor(tokens).cpu() for tokens in batch_tokens]
+        uids, texts = list(map(_plain, batch_uids)), [torch.as_tensor(tokens).cpu() for tokens in batch_tokens]
         _require_tokens(uids, texts, engine._model.vocab_size)
         scheduling = upstream("scheduling_utils")
         if (result := engine.can_schedule(uids, map(torch.numel, texts))) != scheduling.SchedulingResult.Success:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..fixes.python.patching import replace
 from ..messages import CompatError
 from .attention import Attention
 from .linear import Linear
@@ -63,16 +64,15 @@ def mend(model_class: Any) -> None:
         kinds = upstream("inference_utils").ActivationType
         return kinds.SiGLU if model.settings.is_gated else kinds.RELU
 
-    model_class.__init__ = __init__
-    model_class.activation_dtype, model_class.mlp_activation_fn = (
-        property(activation_dtype),
-        property(mlp_activation_fn),
+    replace(
+        model_class,
+        __init__=__init__,
+        activation_dtype=property(activation_dtype),
+        mlp_activation_fn=property(mlp_activation_fn),
+        intermediate_dim=property(lambda model: first_of(model.config, "ffn_hidden_size") or own_inner_width(model)),
+        max_sequence_length=property(lambda model: min(model.settings.longest_text, own_longest(model))),
+        make_attn_layer=_make_attention,
     )
-    model_class.intermediate_dim = property(
-        lambda model: first_of(model.config, "ffn_hidden_size") or own_inner_width(model)
-    )
-    model_class.max_sequence_length = property(lambda model: min(model.settings.longest_text, own_longest(model)))
-    model_class.make_attn_layer = _make_attention
     if hasattr(model_class, "_build_global_attention"):
         model_class._build_global_attention = lambda model: model.attn
     if hasattr(model_class, "make_shared_expert_gate_layer"):
@@ -107,7 +107,7 @@ def _mend_shared_experts(model_class: Any) -> None:
         )
         model.moe = upstream("modules.heuristics").instantiate_moe(config, model.engine_config)
 
-    model_class.make_shared_expert_gate_layer, model_class.make_moe_layer = make_gate, make_experts
+    replace(model_class, make_shared_expert_gate_layer=make_gate, make_moe_layer=make_experts)
 
 
 class _Activation(int):

@@ -79,6 +79,9 @@ def get_device_properties(device: Any = None) -> SimpleNamespace:
         warp_size=64 if len(number) == 3 else 32,
         total_memory=_MEMORY,
         multi_processor_count=1,
+        is_integrated=0,
+        memory_clock_rate=1_000_000,
+        memory_bus_width=64,
     )
 
 
@@ -151,6 +154,22 @@ torch._C._cuda_resetPeakMemoryStats = lambda device: _allocator.rig_reset_most_b
 torch._C._cuda_getArchFlags = lambda: _WHEEL_ARCHS
 torch._C._cuda_getCurrentRawStream = lambda device: 0
 torch._C._cuda_getCurrentBlasHandle = lambda: 1  # the stand-in for hipBLAS takes any but null
+
+
+def _depthwise(x: Any, weight: Any, kernel_size: Any, bias: Any, *geometry: Any) -> Any:
+    """torch sends it to a kernel that only a GPU build has."""
+    on_host = (None if tensor is None else tensor.cpu() for tensor in (x, weight, bias))
+    return torch.conv2d(*on_host, *geometry, x.shape[1]).to(x.device)
+
+
+def _histogram(x: Any, *bins_and_range: Any) -> Any:
+    """Only a GPU's takes integers."""
+    return torch.histc(x.cpu().double(), *bins_and_range).to(x.device, x.dtype)
+
+
+_operators = torch.library.Library("aten", "IMPL")
+_operators.impl("_conv_depthwise2d", _depthwise, "CUDA")
+_operators.impl("histc", _histogram, "AutogradCUDA")
 
 
 def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
