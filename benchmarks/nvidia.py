@@ -46,19 +46,6 @@ HIP_HEADERS = {
         #include <cuda_fp16.h>
         using hipStream_t = cudaStream_t;
         using __hip_bfloat16 = __nv_bfloat16;""",
-    "hipblas/hipblas.h": """#include <cublas_v2.h>
-        using hipDataType = cudaDataType;
-        using hipblasHandle_t = cublasHandle_t;
-        using hipblasStatus_t = cublasStatus_t;
-        #define hipblasCreate cublasCreate
-        #define hipblasGemmEx cublasGemmEx
-        #define hipblasGemmStridedBatchedEx cublasGemmStridedBatchedEx
-    """
-    + "".join(f"#define HIP_R_{name} CUDA_R_{name}\n" for name in ("32F", "16F", "16BF"))
-    + "".join(
-        f"#define HIPBLAS_{name} CUBLAS_{name}\n"
-        for name in "OP_N OP_T COMPUTE_32F GEMM_DEFAULT STATUS_SUCCESS".split()
-    ),
     "c10/hip/HIPStream.h": """#include <c10/cuda/CUDAStream.h>
         namespace c10::hip { inline auto getCurrentHIPStream() { return cuda::getCurrentCUDAStream(); } }""",
 }

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from stacks import NEWEST
 
+AMDGPU = 224  # an ELF file's machine
+
 
 def archs_in(library):
     """Of the code objects that a library really holds."""
@@ -16,7 +18,10 @@ def archs_in(library):
 
 
 def code_objects(library):
+    """Those of a library, or the one that a file is."""
     content = Path(library).read_bytes()
+    if struct.unpack_from("<H", content, 18) == (AMDGPU,):
+        yield content
     for bundle in re.finditer(b"__CLANG_OFFLOAD_BUNDLE__", content):
         position = bundle.end() + 8
         for _ in range(struct.unpack_from("<Q", content, bundle.end())[0]):

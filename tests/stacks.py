@@ -167,6 +167,7 @@ NEWEST = Stack(NEWEST_DEEPSPEED, "2.6", "6.3", "gfx942")
 TODAY = NEWEST.but(transformers="5.27.1")
 CLUSTER = Stack("0.18.6", "2.6", "6.3", "gfx942")
 LATEST = Stack(NEWEST_DEEPSPEED, "2.13", "7.2", "gfx1201", transformers="5.27.1")  # with the real hipcc
+FROM_PIP = Stack(NEWEST_DEEPSPEED, "2.16", "10.1", "gfx1150", transformers="5.27.1")  # HIP's headers alone
 APPS_PINS = [OLDEST.but(deepspeed=release) for release in ("0.10.3", "0.8.3")]  # Coqui's and Tortoise's
 OLD_ABI = OLDEST.but(torch="old-abi", gpu="none", transformers="none")
 CORNERS = (OLDEST, NEWEST)
@@ -187,4 +188,6 @@ MATRIX = (
     Stack("0.16.9", "2.12", "7.2", "gfx950"),
     Stack(NEWEST_DEEPSPEED, "2.14", "7.2", "gfx1151", transformers="5.27.1"),
     LATEST,
+    FROM_PIP.but(torch="2.15", gpu="gfx1103"),
+    FROM_PIP,
 )

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "archs.h"
 #include "bf16.h"
 
 namespace ds_rocm_compat {
@@ -18,11 +19,7 @@ __host__ __device__ inline __hip_bfloat16 bfloat16_from_bits(uint16_t bits) { re
 inline void check_launch(const char* kernel)
 {
     const hipError_t error = hipGetLastError();
-    if (error == hipSuccess) return;
-    std::string message = std::string("cannot launch ") + kernel + ": " + hipGetErrorString(error);
-    if (error == hipErrorNoBinaryForGpu || error == hipErrorInvalidDeviceFunction)
-        message += ". The op was built for another GPU: run `ds-rocm-compat doctor`";
-    throw std::runtime_error(message);
+    if (error != hipSuccess) throw std::runtime_error(std::string("cannot launch ") + kernel + ": " + hipGetErrorString(error));
 }
 
 }  // namespace ds_rocm_compat
@@ -32,6 +29,7 @@ inline void check_launch(const char* kernel)
 #undef hipLaunchKernelGGL
 #define hipLaunchKernelGGL(kernel, grid, block, shared_bytes, stream, ...)  \
     do {                                                                    \
+        ds_rocm_compat::platform::require_code_for_this_gpu(); \
         (void)hipGetLastError();                                            \
         kernel<<<(grid), (block), (shared_bytes), (stream)>>>(__VA_ARGS__); \
         ds_rocm_compat::check_launch(#kernel);                              \

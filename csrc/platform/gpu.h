@@ -7,6 +7,8 @@
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
+
+#include "archs.h"
 #else
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -35,6 +37,7 @@ template <typename T> using InMemory = __attribute__((address_space(1))) T*;
 
 inline void launch(const void* kernel, dim3 grid, int threads, void** arguments, size_t shared_bytes, void* stream)
 {
+    require_code_for_this_gpu();
     const hipError_t error = hipLaunchKernel(kernel, grid, threads, arguments, shared_bytes, hipStream_t(stream));
     if (error == hipSuccess) return;
     (void)hipGetLastError();  // or torch would take it for its own

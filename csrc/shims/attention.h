@@ -3,6 +3,7 @@
 
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <torch/version.h>
 
 #include "../kernels/softmax.h"
 #include "call.h"
@@ -108,6 +109,13 @@ inline bool is_fused(const Tensor& query, const std::optional<Tensor>& mask, boo
     return at::_fused_sdp_choice(query, query, query, mask, 0, causal) > kMath;
 }
 
+// What AOTriton, the fused attention of ROCm's torch, is known to get wrong. docs/support.md has the reports.
+inline bool fused_would_be_wrong(const Tensor& query, const Sight& sight)
+{
+    constexpr bool kHasOneMaskForABatch = TORCH_VERSION_MAJOR == 2 && (TORCH_VERSION_MINOR == 5 || TORCH_VERSION_MINOR == 6);
+    return (kHasOneMaskForABatch && sight.varies_along(0)) || query.size(3) > 256;
+}
+
 }  // namespace attention
 
 // All are [batch, heads, tokens, head size]. Keys and values may have fewer heads.
@@ -119,9 +127,10 @@ inline Tensor attend(const Tensor& query, Tensor keys, Tensor values, float scal
     const bool causal = sight.last_key == 0 && queries == count;
     const bool is_plain =
         !sight.mask.defined() && !sight.alibi.defined() && sight.first_key + queries - 1 <= 0 && (causal || sight.last_key >= count - 1);
-    const bool fused = is_fused(query, is_plain ? std::optional<Tensor>() : scores_for(query, 1, 1, 1, queries), is_plain && causal);
+    const bool fused = !fused_would_be_wrong(query, sight) && is_fused(query, is_plain ? std::optional<Tensor>() : scores_for(query, 1, 1, 1, queries), is_plain && causal);
     if (!fused) keys = keys.flatten(0, 1), values = values.flatten(0, 1);
     else if (group > 1) keys = keys.repeat_interleave(group, 1), values = values.repeat_interleave(group, 1);
+    if (fused && values.stride(2) != values.size(3)) values = values.contiguous();  // AOTriton has misread gaps between tokens
     if (fused && is_plain) return at::scaled_dot_product_attention(query, keys, values, {}, 0, causal, scale);
     return in_parts(fused ? by_fused : by_products, fused ? kQueriesAtOnceIfFused : kQueriesAtOnce, query, keys, values, scale, sight);
 }

@@ -27,14 +27,13 @@ class OpFacts:
 _ON_CPU = OpFacts(on_gpu=False, lean=True)
 _FUSED_KERNELS = (f"kernels/{name}.hip" for name in "attention_fused product sampling steps".split())
 OPS = {
-    INFERENCE: OpFacts("norms rowwise linear softmax attention refusals", "hipblas", lean=True, companion=FUSED),
-    CORE: OpFacts("norms rowwise linear fp6 refusals", "hipblas", lean=True),
+    INFERENCE: OpFacts("norms rowwise linear softmax attention refusals", lean=True, companion=FUSED),
+    CORE: OpFacts("norms rowwise linear fp6 refusals", lean=True),
     FUSED: OpFacts("decoder sampling", own_sources=" ".join(["shims/fused_decoder/module.cpp", *_FUSED_KERNELS])),
     RAGGED: OpFacts("ragged paged routing", lean=True, links_dskernels=True),
     EXPERTS: OpFacts("routing", lean=True, links_dskernels=True),
     **dict.fromkeys(("fused_adam", "fused_lamb", "fused_lion"), OpFacts("optimizers", lean=True)),
-    "quantizer": OpFacts("quantizers", lean=True),
-    "fp_quantizer": OpFacts("quantizers", "hipblas hiprand", lean=True),
+    **dict.fromkeys(("quantizer", "fp_quantizer"), OpFacts("quantizers", lean=True)),
     **dict.fromkeys(("random_ltd", "spatial_inference", "ragged_ops"), OpFacts("tokens", lean=True)),
     **dict.fromkeys(("transformer", "stochastic_transformer"), OpFacts("training_layer", "hipblas hiprand")),
     **dict.fromkeys("cpu_adagrad cpu_adam cpu_lion reflow_cpu_adam reflow_cpu_lion pin_memory utils".split(), _ON_CPU),

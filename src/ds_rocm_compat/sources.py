@@ -15,6 +15,7 @@ _PACKAGE = Path(__file__).resolve().parent
 _DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent.parent
 CSRC, PATCHES = _DATA / "csrc", _DATA / "patches"
 OURS = "ds_rocm_compat/"  # what DeepSpeed's sources call csrc/
+FALLBACK_HEADERS = "platform/fallback"  # in csrc/, for those that a ROCm may lack
 _INCLUDE = re.compile(r'#\s*include\s*["<]([^">\n]+)[">]')
 
 

@@ -1,13 +1,14 @@
 """Finding ROCm and the GPU, in the set-ups that users have."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import packaging
 import pytest
 from code_objects import archs_in
 from rig.rocm_torch import site_packages
-from stacks import CHECKOUT, LATEST, NEWEST, OLDEST, linked_copy, without_rocm
+from stacks import CHECKOUT, FROM_PIP, finish, LATEST, NEWEST, OLDEST, linked_copy, without_rocm
 
 from ds_rocm_compat.messages import CompatError
 from ds_rocm_compat.system import toolchain
@@ -66,18 +67,64 @@ def test_load_builds_for_the_gpu_that_it_sees(tiny, left_over):
     assert (archs_in(loaded["file"]), loaded["answer"]) == ({"gfx1100"}, 42)
 
 
-def test_code_for_the_wrong_gpu_raises(tiny):
-    mistaken = "from ds_rocm_compat.system import archs; archs.gpus = lambda: ['gfx1100']"
-    assert "built for another GPU" in tiny.load(TINY_BEFORE=mistaken)["error"]
+PIPS = FROM_PIP.but(torch=LATEST.torch)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [("gfx1100,gfx1103", {"gfx1100"}), ("gfx1103,gfx1100", {"gfx1100", "gfx1103"}), ("gfx1150", {"gfx1150"})],
+)
+def test_an_integrated_gpu_is_built_for_only_if_it_is_the_default(gpus, expected, tiny):
+    loaded = tiny.load(PIPS, DS_ROCM_RIG_GPUS=gpus)
+    assert (archs_in(loaded["file"]), loaded["answer"]) == (expected, 42) and "untested" not in loaded["stderr"]
+
+
+def test_a_launch_with_no_code_for_the_gpu_raises(tiny):
+    second = {"DS_ROCM_RIG_GPUS": "gfx1100,gfx1036", "TINY_BEFORE": "import torch; torch.cuda.set_device(1)"}
+    assert "built for another GPU than cuda:1" in tiny.load(**second)["error"]
+    second["TINY_BEFORE"] += "\nfrom ds_rocm_compat.build import pipeline; pipeline._mark_gpus_without_code = id"
+    assert finish(tiny.start(**second), None).returncode == -signal.SIGSEGV
+
+
+def test_so_does_one_of_our_own_kernels():
+    code = """
+        import torch, deepspeed
+        x = torch.ones(1, 8, device="cuda:1")
+        deepspeed.ops.op_builder.InferenceBuilder().load().rms_norm(x, x[0], 1e-5)
+    """
+    assert "built for another GPU" in NEWEST.python(code, status=1, DS_ROCM_RIG_GPUS="gfx942,gfx1036").stderr
+
+
+WANTS_HIPBLAS = "from ds_rocm_compat import ops; ops.OPS['tiny'] = ops.OpFacts(links='hipblas')"
 
 
 def test_math_headers_that_only_the_compiler_knows_of(tiny, tmp_path):
-    root = linked_copy(NEWEST.rocm_root, tmp_path / "rocm", "include/hipblas", "include/thrust", "bin")
+    root = linked_copy(NEWEST.rocm_root, tmp_path / "rocm", "include/hipblas", "bin")
     (root / "bin").mkdir()
     for name in ("hipcc", "amdclang++"):  # copies, since each finds its headers by its own place
         shutil.copy(NEWEST.rocm_root / "bin" / name, root / "bin")
-    assert "lacks hipblas/hipblas.h, thrust/complex.h" in tiny.load(ROCM_PATH=root)["error"]
-    assert tiny.load(ROCM_PATH=root, CPATH=NEWEST.rocm_root / "include")["answer"] == 42
+    settings = {"ROCM_PATH": root, "TINY_BEFORE": WANTS_HIPBLAS}
+    assert "tiny needs hipblas/hipblas.h" in tiny.load(**settings)["error"]
+    assert tiny.load(**settings, CPATH=NEWEST.rocm_root / "include")["answer"] == 42
+
+
+def test_with_pips_rocm_the_advice_names_the_version_and_the_index():
+    error = PIPS.script("load", "transformer")["transformer"]["error"]
+    assert '"rocm[devel]==10.1.0"' in error and "AMD's own index" in error
+
+
+def test_thrust_is_found_in_its_new_place(tiny, tmp_path):
+    root = linked_copy(Path(PIPS.variables["PYTHONPATH"], "_rocm_sdk_core"), tmp_path / "_rocm_sdk_devel", "include/new")
+    (root / "include/hipccl/thrust").mkdir(parents=True)
+    (root / "include/hipccl/thrust/complex.h").write_text("#define FROM_THRUST 7\n")
+    tiny.set_answer("FROM_THRUST\n#include <thrust/complex.h>")
+    assert tiny.load(PIPS, PYTHONPATH=tmp_path)["answer"] == 7
+
+
+def test_a_leftover_rocm_path_does_not_replace_pips_rocm(tiny):
+    loaded = tiny.load(PIPS, ROCM_PATH=NEWEST.rocm_root)
+    assert loaded["answer"] == 42 and "ROCm 10.1)" in loaded["stderr"]
+    assert "_rocm_sdk_core/lib/llvm/bin/clang++" in next(tiny.cache.rglob("*.log")).read_text()
 
 
 @pytest.mark.parametrize("stack", [OLDEST, LATEST], ids=str)
@@ -90,7 +137,7 @@ def test_pips_rocm_comes_before_the_systems(tiny, tmp_path):
     """These folders stand in for AMD's packages, which the registries lack."""
     (tmp_path / "_rocm_sdk_core").mkdir()
     pip = {"ROCM_PATH": None, "PYTHONPATH": tmp_path}
-    assert 'pip install "rocm[devel]"' in tiny.load(**pip)["error"]
+    assert 'pip install "rocm[devel]==' in tiny.load(**pip)["error"]
     (tmp_path / "_rocm_sdk_core").rmdir()
     linked_copy(NEWEST.rocm_root, tmp_path / "_rocm_sdk_core")
     linked_copy(NEWEST.rocm_root, tmp_path / "_rocm_sdk_devel")

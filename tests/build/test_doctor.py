@@ -72,14 +72,18 @@ def test_no_hipcc_matters_only_to_ops_that_are_not_built(tmp_path):
     assert examine(status=0, **machine)["transformer_inference"].startswith("ready")
 
 
-@pytest.mark.parametrize("library", ["hipblas", "hipsparse", "hipblaslt", "hipsolver"])
+@pytest.mark.parametrize("library", ["hipblas", "hiprand"])
 def test_an_op_cant_be_built_without_a_header_that_it_includes(library, tmp_path):
     root = linked_copy(NEWEST.rocm_root, tmp_path / "rocm", f"include/{library}", "bin")
     shutil.copytree(NEWEST.rocm_root / "bin", root / "bin", symlinks=True)
     found = examine(ROCM_PATH=root, DS_ROCM_COMPAT_CACHE=tmp_path / "cache")
-    assert found["fused_adam"].startswith("can't") and f"apt install {library}-dev" in found["fused_adam"]
-    assert found["fused_decoder"].startswith("will build")
-    assert found["transformer_inference"].startswith("can't" if library == "hipblas" else "will build")
+    assert found["transformer"].startswith("can't") and f"apt install {library}-dev" in found["transformer"]
+    assert all(found[op].startswith("will build") for op in ("fused_adam", "fused_decoder", "transformer_inference"))
+
+
+def test_rocm_10_is_named_and_placed_rightly():
+    advice = examine(DS_ROCM_RIG_TORCH_HIP="7.16.26315", DS_ROCM_RIG_TORCH_ROCM="10.1.0")["rocm"]
+    assert "install ROCm 10.1 and `export ROCM_PATH=/opt/rocm/core-10.1`" in advice
 
 
 def test_missing_python_headers(tmp_path):

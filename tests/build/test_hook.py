@@ -9,7 +9,7 @@ import pytest
 from code_objects import archs_in
 from rig.registries import deepspeed_sdist
 from sources import commit_all, copy_checkout, unpack_deepspeed
-from stacks import CHECKOUT, LATEST, MAIN_OPS, NEWEST, OLDEST, linked_copy
+from stacks import CHECKOUT, FROM_PIP, LATEST, MAIN_OPS, NEWEST, OLDEST, linked_copy
 
 IS_PATCHED = (
     "from deepspeed.ops.op_builder.builder import OpBuilder; print('patched', hasattr(OpBuilder.load, '__wrapped__'))"
@@ -144,7 +144,7 @@ def test_commands_explain_a_missing_torch(bare_python, command, status):
     ("source", "stack"),
     [
         ("wheel", OLDEST),
-        *(pytest.param(*row, marks=pytest.mark.full) for row in (("git", OLDEST), ("wheel", LATEST), ("git", LATEST))),
+        *(pytest.param(*row, marks=pytest.mark.full) for row in (("git", OLDEST), ("wheel", FROM_PIP), ("git", LATEST))),
     ],
     ids=str,
 )

@@ -2,14 +2,17 @@
 
 import re
 import subprocess
+import sys
 
 import pytest
-from code_objects import archs_in, instructions, kernel_resources
-from rig.registries import conda_env, debian_files
-from rig.rocm import LIBC
-from stacks import CORNERS, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLD_ABI, OLDEST, SCRIPTS, TESTS
+from code_objects import archs_in, code_objects, instructions, kernel_resources
+from rig import amd_runtime
+from rig.registries import conda_env, wheel_files
+from rig.store import call
+from stacks import CORNERS, FROM_PIP, Stack, last_json, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLD_ABI, OLDEST, SCRIPTS, TESTS
 
-from ds_rocm_compat.ops import EXPERTS, RAGGED
+from ds_rocm_compat.fixes.building import WITHOUT_MATH_LIBRARIES
+from ds_rocm_compat.ops import OPS, EXPERTS, RAGGED
 from ds_rocm_compat.system.stack import TESTED, TESTED_ARCHS, minor_of
 
 BINDINGS = {
@@ -45,14 +48,14 @@ def test_both_ops_build_load_and_verify(stack):
         if stack.deepspeed == NEWEST_DEEPSPEED:
             assert sorted(module["exports"]) == (TESTS / f"reference/{op}_symbols.txt").read_text().split()
         assert archs_in(module["file"]) == {stack.gpu}
-        assert "[libhipblas.so]" in stack.run("readelf", "-d", module["file"]).stdout
+        assert "hipblas" not in stack.run("readelf", "-d", module["file"]).stdout
     assert snapshot(stack) == before
     report = stack.cli_json("verify", status=None)
     assert report["failures"] == [] and report["cases"] > 700
     assert {row["op"] for row in report["functions"]} == {*MAIN_OPS, FUSED}
     machine = report["machine"]
     assert (machine["deepspeed"], machine["arch"].split(":")[0]) == (stack.deepspeed, stack.gpu)
-    assert machine["torch"].startswith(stack.torch) and machine["hip"].startswith(f"{stack.rocm}.")
+    assert machine["torch"].startswith(stack.torch) and f"+rocm{stack.rocm}" in machine["torch"]
 
 
 @pytest.mark.full
@@ -114,8 +117,8 @@ def test_the_fused_kernels_use_no_scratch_and_load_16_bytes_at_a_time(stack):
 def test_the_matrix_covers_what_we_support():
     rows = {(stack.rocm, stack.gpu) for stack in MATRIX}
     assert rows >= {(f"6.{minor}", gpu) for minor in range(4) for gpu in ("gfx942", "gfx1100")}
-    assert max(rows)[0] == TESTED["ROCm"][1]
-    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in (*range(3, 11), 12, 13, 14)}
+    assert max((rocm for rocm, _ in rows), key=minor_of) == TESTED["ROCm"][1]
+    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in (*range(3, 11), *range(12, 17))}
     assert {minor_of(stack.deepspeed) for stack in MATRIX} == {(0, minor) for minor in range(14, 21)}
 
 
@@ -151,21 +154,56 @@ def built(stack, *options):
     return [word for pair in stack.cli_json("build", *options)["libraries"].items() for word in pair]
 
 
-def test_the_ops_load_against_amds_runtime():
-    """With no GPU, all that it can do is to take their code objects."""
-    needs = ("libelf1t64", "libdrm2", "libdrm-amdgpu1", "libnuma1", "libzstd1", "zlib1g")
-    real, *others = (
-        debian_files(*packages) / "lib/x86_64-linux-gnu"
-        for packages in (("experimental", "libamdhip64-7", "libhsa-runtime64-1"), ("sid", *needs), LIBC)
-    )
-    libraries = built(LATEST)
-    loader = (others[-1] / "ld-linux-x86-64.so.2", "--library-path", ":".join(map(str, (real, *others))))
-    python = ("--preload", real / "libamdhip64.so.7", f"{LATEST.variables['VIRTUAL_ENV']}/bin/python")
-    result = LATEST.run(*loader, *python, "-c", IMPORT_AND_CALL, *libraries, DS_ROCM_RIG_GPUS="", LD_DEBUG="bindings")
-    assert result.stdout == f"True {REFUSAL}\n"
-    bindings = re.findall(r"file (\S*/loaded/\S*) .* to (\S+) .* `((?:__)?hip[A-Z]\w+)", result.stderr)
-    assert len({ours for ours, _, symbol in bindings if symbol == "__hipRegisterFatBinary"}) == len(libraries[::2])
-    assert {provider for _, provider, _ in bindings} == {str(real / "libamdhip64.so.7")}
+def test_the_quick_cases_launch_through_amds_runtime():
+    prefix, variables = amd_runtime.prefix_and_variables(LATEST.gpu)
+    python = f"{LATEST.variables['VIRTUAL_ENV']}/bin/python"
+    report = last_json(LATEST.run(python, SCRIPTS / "witnessed_cases.py", *built(LATEST), prefix=prefix, **variables))
+    assert report["statuses"].keys() <= {"ok", "absent"} and report["statuses"]["ok"] > 700
+    assert report["dispatches"] >= report["launches"] > 3000
+
+
+@pytest.mark.parametrize("arch", [LATEST.gpu, *(pytest.param(arch, marks=pytest.mark.full) for arch in ("gfx942", "gfx1100"))])
+def test_rocm_10s_back_end_compiles_the_kernels_with_no_scratch(arch, tmp_path):
+    llvm = wheel_files("rocm-bindings-compiler==10.0.0.0.1.2", "rocm/bindings/llvm", python="3.12") / "libLLVM.so"
+    for name, package in (("z", "zlib1g"), ("zstd", "libzstd1")):  # AMD's packages rename them
+        files = call("dpkg", "--listfiles", package).split()
+        (tmp_path / f"librocm_sysdeps_{name}.so.1").symlink_to(next(file for file in files if file.endswith(".so.1")))
+    code, bitcode, compiled = (tmp_path / name for name in ("code", "bitcode", "compiled"))
+    for library in built(LATEST.but(gpu=arch))[1::2]:
+        kernels = {}
+        for content in code_objects(library):
+            code.write_bytes(content)
+            call(LATEST.rocm_root / "llvm/bin/llvm-objcopy", f"--dump-section=.llvmbc={bitcode}", code, "/dev/null")
+            call(sys.executable, SCRIPTS / "amd_back_end.py", llvm, arch, bitcode, compiled, LD_LIBRARY_PATH=str(tmp_path))
+            kernels |= kernel_resources(compiled)
+        assert kernels.keys() == kernel_resources(library).keys() and len(kernels) > 10
+        assert [name for name, (_, scratch) in kernels.items() if scratch] == []
+
+
+WITH_HIPS_HEADERS_ALONE = [name for name, facts in OPS.items() if facts.cases and not facts.links]
+
+
+@pytest.mark.parametrize(
+    ("stack", "ops"),
+    [
+        (FROM_PIP.but(torch=LATEST.torch), ["fused_adam", "inference_core_ops"]),
+        pytest.param(FROM_PIP, WITH_HIPS_HEADERS_ALONE, marks=pytest.mark.full),
+    ],
+    ids=lambda value: str(value) if isinstance(value, Stack) else f"{len(value)}-ops",
+)
+def test_pips_rocm_is_enough(stack, ops):
+    report = stack.cli_json("verify", *ops, status=None)
+    assert report["failures"] == [] and {row["op"] for row in report["functions"]} == set(ops)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("fix", "op"), [("no-cuda-context", "fused_adam"), *((fix, op) for fix, op in WITHOUT_MATH_LIBRARIES.items())]
+)
+def test_pips_rocm_is_not_enough_without_a_fix(fix, op, tmp_path):
+    command = ("python", SCRIPTS / "without_fix.py", fix, "build", op)
+    result = FROM_PIP.but(torch=LATEST.torch).run(*command, status=1, DS_ROCM_COMPAT_CACHE=tmp_path)
+    assert re.search(r"'hip(blas|rand|sparse)\S*' file not found", result.stderr)
 
 
 @pytest.mark.full

@@ -117,9 +117,10 @@ def test_a_request_that_cannot_be_met_is_never_dropped(request_, complaint, tmp_
 
 
 @pytest.mark.full
-def test_hiprand_is_linked():
+def test_hipblas_and_hiprand_are_linked():
     library = NEWEST.script("load", "transformer")["transformer"]["file"]
-    assert "[libhiprand.so]" in NEWEST.run("readelf", "-d", library).stdout
+    needed = NEWEST.run("readelf", "-d", library).stdout
+    assert "[libhiprand.so]" in needed and "[libhipblas.so]" in needed
 
 
 @pytest.mark.full

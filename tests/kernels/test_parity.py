@@ -5,12 +5,13 @@ import json
 import pytest
 from stacks import CLUSTER, CORNERS, LATEST, MAIN_OPS, NEWEST, OLDEST, SCRIPTS, TESTS, UNSUPPORTED
 
+from ds_rocm_compat.fixes.building import WITHOUT_MATH_LIBRARIES
 from ds_rocm_compat.fixes.catalog import FIXES
 from ds_rocm_compat.ops import DEFAULT_OPS, OPS
 
 OTHER_OPS = [name for name, facts in OPS.items() if facts.cases and name not in DEFAULT_OPS]
 FULL = pytest.mark.full
-# These launch no kernel of the op's own: they only call hipBLAS, or do nothing.
+# These launch no kernel of the op's own: they only call torch's products, or do nothing.
 NO_KERNEL = ("einsum", "blas_4d_matmul", "create_handle")
 
 
@@ -29,10 +30,16 @@ def test_every_exported_function_has_a_case_and_launches_its_kernels(stack):
         assert [name for name, count in launches.items() if not count and not name.startswith(NO_KERNEL)] == []
 
 
-@pytest.mark.parametrize("stack", CORNERS, ids=str)
-def test_products_take_torchs_blas_handle_when_it_is_to_be_deterministic(stack):
-    uses, errors = zip(*stack.script("blas_handles"))
-    assert uses == (0, 1) and max(errors) < 1e-5
+@pytest.mark.parametrize("fault", ["one mask", "gaps", "large heads"])
+def test_the_known_faults_of_torchs_attention_are_avoided(fault):
+    report = NEWEST.script("faulty_attention", fault)
+    assert report["failed"] == [] and report["calls"] > 20
+
+
+@FULL
+def test_verify_shows_a_mask_that_is_ignored_on_a_torch_that_we_trust():
+    failed = " ".join(NEWEST.but(torch="2.7").script("faulty_attention", "one mask")["failed"])
+    assert all(part in failed for part in ("softmax_context", "step", "llama", "bert"))
 
 
 @pytest.mark.parametrize("op", [pytest.param(op, marks=FULL if "stochastic" in op else ()) for op in OTHER_OPS])
@@ -68,8 +75,8 @@ def test_nvidia_only_ops_say_why(stack):
 SYMPTOMS = {fix.id: (NEWEST, fix.ops[0], fix.case) for fix in FIXES if fix.case} | {
     "compat-header": (OLDEST, "quantizer", "error: "),
     "warp-32": (OLDEST, "quantizer", "Tile size"),
-    "hipblas-calls": (OLDEST, "transformer_inference", "pt_binding.cpp failed"),
-    "hipblas-types": (LATEST, "inference_core_ops", "hipblasDatatype_t"),
+    "hipblas-calls": (OLDEST, "transformer", "failed"),
+    "hipblas-types": (LATEST, "transformer", "hipblasDatatype_t"),
     "hipify-names": (OLDEST, "inference_core_ops", "cuda_bf16.h"),
     "ragged-entry-points": (NEWEST, "ragged_device_ops", "failed"),
     "experts-entry-points": (NEWEST, "cutlass_ops", "undefined symbol"),
@@ -82,7 +89,8 @@ SYMPTOMS = {fix.id: (NEWEST, fix.ops[0], fix.case) for fix in FIXES if fix.case}
     "gemm-algorithm": (CLUSTER, "transformer", "forward_and_backward"),
 }
 IN_CI = ("spatial-entry-points",)
-TESTED_ELSEWHERE = {"hipblas-link": "test_matrix.py", "hiprand-link": "test_prebuild.py"}  # which read the library
+TESTED_ELSEWHERE = dict.fromkeys(("hipblas-link", "hiprand-link"), "test_prebuild.py")  # which reads the library
+TESTED_ELSEWHERE |= dict.fromkeys(WITHOUT_MATH_LIBRARIES, "test_matrix.py")
 
 
 def test_every_fix_has_a_test():

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from . import environment, rocm, rocm_torch
+from . import environment, pip_rocm, rocm, rocm_torch
 from .registries import deepspeed_releases
 from .store import RigError, digest
 
@@ -22,7 +22,7 @@ def gpu_list(text: str) -> list[str]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("tests/rig/run", description="Run COMMAND on a ROCm stack that needs no AMD GPU.")
-    parser.add_argument("--rocm", default="6.3", help="6.0 to 6.4, 7.2, or a folder that holds include/hip")
+    parser.add_argument("--rocm", default="6.3", help="6.0 to 6.4, 7.2, 10.1 (as pip installs it), or a folder that holds include/hip")
     parser.add_argument("--torch", default="2.6", help=", ".join(rocm_torch.RELEASES))
     parser.add_argument("--python-version", default=rocm_torch.PYTHON, choices=("3.9", rocm_torch.PYTHON))
     parser.add_argument("--deepspeed", default="newest", help="a release on PyPI, newest or none")
@@ -34,6 +34,17 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def installed_rocm(choice: str) -> tuple[str, dict[str, str], list[str]]:
+    """Its name, the variables that lead to it and that torch reports, and its folders for PATH."""
+    if choice.strip() == pip_rocm.RELEASE:
+        versions = {"DS_ROCM_RIG_TORCH_HIP": pip_rocm.HIP_VERSION, "DS_ROCM_RIG_TORCH_ROCM": f"{pip_rocm.RELEASE}.0"}
+        packages = pip_rocm.assemble()
+        return packages.name, {"PYTHONPATH": str(packages), **versions}, []
+    found = rocm.assemble(choice)
+    variables = {"ROCM_PATH": str(found.root), "DS_ROCM_RIG_TORCH_HIP": found.hip_version}
+    return found.root.name, variables, [str(found.root / "bin")]
+
+
 def stack_variables(options: argparse.Namespace) -> dict[str, str]:
     deepspeed = deepspeed_releases()[0] if options.deepspeed == "newest" else options.deepspeed
     if not re.fullmatch(r"none|\d+(\.\d+)+", deepspeed):
@@ -41,21 +52,20 @@ def stack_variables(options: argparse.Namespace) -> dict[str, str]:
     transformers = options.transformers or (
         "none" if deepspeed == "none" else environment.suitable_transformers(deepspeed)
     )
-    toolchain = rocm.assemble(options.rocm)
+    rocm_name, rocm_variables, programs = installed_rocm(options.rocm)
     recipe = (rocm_torch.prepare(options.torch, options.python_version), deepspeed, transformers, options.stock)
     venv = options.venv.absolute() if options.venv else environment.shared(*recipe)
     if not (venv / "pyvenv.cfg").exists():
         environment.create(venv, *recipe)
     gpus = ",".join(options.gpu)
     defaults = {
-        "ROCM_PATH": str(toolchain.root),
+        **rocm_variables,
         "CONDA_PREFIX": str(recipe[0]),  # conda-forge's torch.compile reads it
         "TORCHDYNAMO_DISABLE": "1" if gpus else "0",  # with a GPU, torch.compile needs Triton and its driver
-        "DS_ROCM_RIG_TORCH_HIP": toolchain.hip_version,
         # torch names its build folders without regard to ROCm, arch or DeepSpeed.
-        "TORCH_EXTENSIONS_DIR": str(venv / "torch-extensions" / f"{toolchain.root.name}-{digest(gpus)}"),
+        "TORCH_EXTENSIONS_DIR": str(venv / "torch-extensions" / f"{rocm_name}-{digest(gpus)}"),
     }
-    path = os.pathsep.join([str(venv / "bin"), str(toolchain.root / "bin"), os.environ.get("PATH", os.defpath)])
+    path = os.pathsep.join([str(venv / "bin"), *programs, os.environ.get("PATH", os.defpath)])
     variables = {**defaults, **os.environ, "PATH": path, "DS_ROCM_RIG_GPUS": gpus, "VIRTUAL_ENV": str(venv)}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # torch comes with no bytecode, and would be compiled at each start
     return variables

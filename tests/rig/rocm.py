@@ -50,7 +50,7 @@ def assemble(release_or_folder: str) -> Rocm:
         if given:
             shutil.copytree(given, root / "include/hip")
         else:
-            _copy_hip_headers(release, root / "include/hip")
+            copy_hip_headers(release, root / "include/hip", version)
         for entry in (debian_files(_suite(version), *MATH_PACKAGES) / "include").iterdir():
             (root / "include" / entry.name).symlink_to(entry)
         (root / "lib").mkdir()
@@ -70,7 +70,7 @@ def _suite(version: str) -> str:
     return "experimental" if version.startswith("7.") else "sid"
 
 
-def _copy_hip_headers(release: str, target: Path) -> None:
+def copy_hip_headers(release: str, target: Path, version: str) -> None:
     if release not in ("6.0", "6.1", "6.2"):
         source = debian_files(_suite(release), "libamdhip64-dev") / "include"
     else:
@@ -80,7 +80,7 @@ def _copy_hip_headers(release: str, target: Path) -> None:
         header = (debian_files("trixie", "libamdhip64-dev") / "include/hip" / BF16_HEADER).read_text()
         (target / BF16_HEADER).write_text(re.sub(rf"inline (\w+ __(?:{NOT_INLINE_IN_6_0})\()", r"\1", header))
     header = (target / "hip_version.h").read_text()
-    for part, number in zip(("MAJOR", "MINOR", "PATCH"), HIP_VERSIONS[release].split(".")):
+    for part, number in zip(("MAJOR", "MINOR", "PATCH"), version.split(".")):
         header = re.sub(rf"(define HIP_VERSION_{part}) +\d+", rf"\1 {number}", header)
     (target / "hip_version.h").write_text(header)
 

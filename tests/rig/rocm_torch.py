@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
+import struct
 import tempfile
 from pathlib import Path
 
@@ -25,6 +27,8 @@ RELEASES = {
     "2.12": "2.12.1",
     "2.13": "2.13.0",
     "2.14": "2.14.1",
+    "2.15": "2.15.0+cuda",  # conda-forge lacks these two
+    "2.16": "2.16.0+cuda",
     "old-abi": "2.3.1+pypi",  # it can build and load ops, but has no GPU
 }
 ONLY_WITH_PYTHON = {"2.14.1": "3.13"}
@@ -42,11 +46,12 @@ VERSION_FOOTER = """
 import ctypes as _ctypes, os as _os  # rig
 hip = _os.environ.get("DS_ROCM_RIG_TORCH_HIP", "6.2.41134") or None
 if hip:
-    __version__ = "{version}+rocm" + hip.rsplit(".", 1)[0]
+    rocm = _os.environ.get("DS_ROCM_RIG_TORCH_ROCM")
+    __version__, cuda = "{version}+rocm" + (rocm or hip).rsplit(".", 1)[0], None
     _lib = _os.path.join(_os.path.dirname(__file__), "lib")
     _ctypes.CDLL(_lib + "/libc10.so")  # brings the C++ library that torch needs, which may be newer than the system's
     for _name in ("hipblas", "hiprand"):  # stock DeepSpeed counts on them, and does not link them
-        _ctypes.CDLL(f"{{_lib}}/lib{{_name}}.so", _ctypes.RTLD_GLOBAL)
+        _ctypes.CDLL(f"{runtime}/lib{{_name}}.so", _ctypes.RTLD_GLOBAL)
     _ctypes.CDLL(_lib + "/libtorch_hip.so")  # before torch looks for a GPU
 """
 INIT_FOOTER = """
@@ -78,11 +83,12 @@ def _conda_spec(version: str) -> str:
 def prepare(release: str, python: str) -> Path:
     """The prefix of an environment with this torch."""
     version = RELEASES.get(release, release)
-    if not re.fullmatch(r"2\.\d+\.\d+(\+pypi)?", version):
+    if not re.fullmatch(r"2\.\d+\.\d+(\+pypi|\+cuda)?", version):
         raise RigError(f"--torch takes {', '.join(RELEASES)} or a full version such as 2.3.1")
     python = ONLY_WITH_PYTHON.get(version, python)
     name = f"torch-{version}" + ("" if python == PYTHON else f"-python-{python}")
     version, _, from_pypi = version.partition("+")
+    is_old_abi = from_pypi == "pypi"
     numpy = "numpy<2" if version.startswith("2.3.") else "numpy"
     from_conda, packages = ([], [f"torch=={version}", *PACKAGES]) if from_pypi else ([_conda_spec(version)], PACKAGES)
     prefix = conda_env(name, *from_conda, f"python={python}", "setuptools<80", "pip", numpy)
@@ -90,18 +96,34 @@ def prepare(release: str, python: str) -> Path:
     pip = (prefix / "bin/python", "-m", "pip")
     runtime = cpu_runtime.libraries()
     made(f"{prefix.name}/rig/packages", lambda _: call(*pip, "install", *packages), " ".join(packages))
+    if from_pypi == "cuda":
+        made(f"{prefix.name}/rig/no-cuda", lambda _: _take_cuda_out(torch))
     made(f"{prefix.name}/rig/headers", lambda _: _hipify_headers(prefix, torch))
     made(
         f"{prefix.name}/rig/libraries",
-        lambda _: _build_libraries(torch, runtime, bool(from_pypi)),
+        lambda _: _build_libraries(torch, runtime, is_old_abi, bundles_rocm=from_pypi != "cuda"),
         digest(*sorted(BACKEND.glob("*.cpp"))),
     )
     made(
         f"{prefix.name}/rig/python",
-        lambda _: _add_python(torch, version, bool(from_pypi)),
+        lambda _: _add_python(torch, version, runtime, is_old_abi),
         digest(Path(__file__), BACKEND / "rig_gpu.py"),
     )
     return prefix
+
+
+def _take_cuda_out(torch: Path) -> None:
+    """These libraries register their device and its operators as they load. Without that, there is room for the rig's."""
+    size_of_initialisers = struct.pack("<Q", 27)  # DT_INIT_ARRAYSZ
+    for name in ("c10_cuda", "torch_cuda", "torch_nvshmem"):
+        path = torch / f"lib/lib{name}.so"
+        start = int(re.findall(r"at offset (0x\w+)", call("readelf", "--dynamic", path))[0], 16)
+        with open(path, "r+b") as file:
+            file.seek(start)
+            while file.read(16)[:8] != size_of_initialisers:
+                pass
+            file.seek(-8, os.SEEK_CUR)
+            file.write(bytes(8))
 
 
 def _hipify_headers(prefix: Path, torch: Path) -> None:
@@ -128,10 +150,10 @@ def _hipify_headers(prefix: Path, torch: Path) -> None:
                 replace_file(include / name / header.relative_to(tree), header.read_text())
 
 
-def _build_libraries(torch: Path, runtime: Path, from_pypi: bool) -> None:
-    """PyPI's torch has the old C++ ABI, and a "cuda" device of its own, which leaves no room for the rig's."""
+def _build_libraries(torch: Path, runtime: Path, is_old_abi: bool, bundles_rocm: bool) -> None:
+    """PyPI's torch with the old C++ ABI keeps its own "cuda" device."""
     lib = torch / "lib"
-    for library in runtime.glob("*.so"):  # the official wheels bundle these too
+    for library in runtime.glob("*.so") if bundles_rocm else ():  # as the official wheels did, up to ROCm 7.2
         (lib / library.name).unlink(missing_ok=True)
         (lib / library.name).symlink_to(library)
     includes = (
@@ -147,16 +169,16 @@ def _build_libraries(torch: Path, runtime: Path, from_pypi: bool) -> None:
         "-fPIC",
         "-D__HIP_PLATFORM_AMD__",
         "-DUSE_ROCM",
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(not from_pypi)}",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(not is_old_abi)}",
         f"-DRIG_HIPIFY_V2={int('2.0.0' in (torch / 'utils/hipify/version.py').read_text())}",
         *(f"-I{path}" for path in includes),
     ]
-    link = [f"-L{lib}", "-Wl,-rpath,$ORIGIN", "-Wl,--no-as-needed", "-lc10", "-lamdhip64"]
+    link = [f"-L{lib}", f"-L{runtime}", f"-Wl,-rpath,$ORIGIN:{runtime}", "-Wl,--no-as-needed", "-lc10", "-lamdhip64"]
     for name, needs in (("c10_hip", []), ("torch_hip", ["-ltorch_cpu", "-lc10_hip", "-lhipblas", "-lhiprand"])):
         call(
             "g++",
             *flags,
-            *(["-xc++", "/dev/null"] if from_pypi and needs else [BACKEND / f"{name}.cpp"]),
+            *(["-xc++", "/dev/null"] if is_old_abi and needs else [BACKEND / f"{name}.cpp"]),
             f"-Wl,-soname,lib{name}.so",
             "-o",
             lib / f"lib{name}.so",
@@ -165,9 +187,10 @@ def _build_libraries(torch: Path, runtime: Path, from_pypi: bool) -> None:
         )
 
 
-def _add_python(torch: Path, version: str, from_pypi: bool) -> None:
+def _add_python(torch: Path, version: str, runtime: Path, is_old_abi: bool) -> None:
     replace_file(torch / "rig_gpu.py", (BACKEND / "rig_gpu.py").read_text())
-    footers = {"version.py": VERSION_FOOTER.format(version=version), "__init__.py": "" if from_pypi else INIT_FOOTER}
+    footers = {"version.py": VERSION_FOOTER.format(version=version, runtime=runtime)}
+    footers["__init__.py"] = "" if is_old_abi else INIT_FOOTER
     if _minor(version) >= 6:
         footers["_inductor/runtime/triton_helpers.py"] = TRITON_FOOTER
     for name, footer in footers.items():

@@ -68,8 +68,8 @@ def test_the_job_count_follows_what_this_process_may_use(files, jobs, tmp_path, 
 
 def test_newer_versions_and_other_archs_are_called_untested():
     assert untested({"DeepSpeed": "0.20.4+abc", "torch": "2.9.1+rocm6.3", "ROCm": "6.0"}, ["gfx942:xnack-"]) == []
-    versions = {"DeepSpeed": "0.21.0", "torch": "2.15.0", "ROCm": "7.13"}
-    assert untested(versions, ["gfx908"]) == ["DeepSpeed 0.21.0", "torch 2.15.0", "ROCm 7.13", "gfx908"]
+    versions = {"DeepSpeed": "0.21.0", "torch": "2.17.0", "ROCm": "10.2"}
+    assert untested(versions, ["gfx908"]) == ["DeepSpeed 0.21.0", "torch 2.17.0", "ROCm 10.2", "gfx908"]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,7 @@ def test_which_code_runs_on_a_gpu(built, gpu, runs):
     ("manager", "root", "cure"),
     [
         ("apt", "/opt/rocm", "apt install hipblas-dev`"),
+        ("apt", "/opt/rocm/core-10.1", "apt install amdrocm-core-sdk`"),
         ("apt", "/usr", "apt install libhipblas-dev`"),
         ("dnf", "/usr", "dnf install hipblas-devel`"),
         ("pacman", "/opt/rocm", "pacman -S hipblas`"),
@@ -119,3 +120,16 @@ def test_rocm_7_13_is_not_taken_for_7_1(tmp_path, monkeypatch):
         "7.1",
         "7.2",
     ]
+
+
+def test_rocm_10_is_found_and_named(tmp_path, monkeypatch):
+    root = tmp_path / "rocm/core-10.1"
+    header = "".join(f"#define HIP_VERSION_{part}\n" for part in ("MAJOR 7", "MINOR 16", "PATCH 0"))
+    for name, text in {"bin/amdclang++": "", "include/hip/hip_version.h": header, ".info/version": "10.1.0\n"}.items():
+        (root / name).parent.mkdir(parents=True)
+        (root / name).write_text(text)
+    monkeypatch.setattr(toolchain, "INSTALL_ROOT", tmp_path)
+    monkeypatch.setenv("PATH", "")
+    assert toolchain.find_rocm("7.16.26315").release == "10.1"
+    (root / ".info/version").unlink()
+    assert toolchain.find_rocm("7.16.26315").release == "with HIP 7.16"

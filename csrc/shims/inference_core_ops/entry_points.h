@@ -88,12 +88,14 @@ inline void multiply(const char* function, Tensor& output, const Tensor& input, 
 
 inline void blas_linear(Tensor& output, Tensor& input, Tensor& weights) { multiply("blas_linear", output, input, weights); }
 inline void blas_4d_matmul(Tensor& output, Tensor& input, Tensor& weights) { multiply("blas_4d_matmul", output, input, weights); }
+inline void create_handle() {}  // torch has its own
 
 }  // namespace ds_rocm_compat::core_ops
 
 #define bias_activation ds_rocm_compat::core_ops::bias_activation  // a18c7e 996644
 #define blas_4d_matmul ds_rocm_compat::core_ops::blas_4d_matmul  // b1e9e3
 #define blas_linear ds_rocm_compat::core_ops::blas_linear  // 2f6ba8
+#define create_handle ds_rocm_compat::core_ops::create_handle  // e3b0c4
 #define ds_gated_activation ds_rocm_compat::core_ops::gated_activation  // 1d272e
 #define ds_layer_norm ds_rocm_compat::core_ops::layer_norm  // 2d07d9
 #define ds_post_layer_norm ds_rocm_compat::core_ops::post_layer_norm  // 277a1c

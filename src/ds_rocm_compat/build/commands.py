@@ -7,12 +7,12 @@ a shell, so no path of the user's may appear among them.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.version import Version
 
-from ..sources import CSRC, OURS
+from ..sources import CSRC, FALLBACK_HEADERS, OURS
 from ..system.stack import release_of
 from ..system.toolchain import Rocm, Toolchain
 from .headers import python_headers, require_math_headers
@@ -31,13 +31,14 @@ HOST_FLAGS = ("--cuda-host-only", "-O1", "-Wno-c++11-narrowing", "-fvisibility=h
 class Command:
     label: str
     arguments: list[str]
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 def link_outside_folders(plan: Plan, toolchain: Toolchain, folder: Path) -> None:
     links = {"torch": plan.draft.stack.torch_folder, "python": python_headers(), f"compat/{OURS}": CSRC}
     (folder / "compat").mkdir()
     if toolchain.rocm:
-        require_math_headers(toolchain.rocm, plan)
+        require_math_headers(toolchain.rocm, plan.op)
         links["rocm"] = toolchain.rocm.root
     for name, target in links.items():
         (folder / name).symlink_to(target)
@@ -55,6 +56,8 @@ def compile_commands(plan: Plan, toolchain: Toolchain, archs: tuple[str, ...]) -
         compiler += [f"-DROCM_VERSION_{part}={number}" for part, number in zip(("MAJOR", "MINOR"), rocm.hip_version)]
         compiler += ["-fclang-abi-compat=17"] if rocm.hip_version >= (6, 2) else []  # clang 18 mangles unlike g++
         compiler += ["-isystemrocm/include"] if rocm.root != Path("/usr") else []
+        # thrust has moved, and pip's ROCm has none.
+        compiler += ["-idirafterrocm/include/hipccl", f"-idiraftercompat/{OURS}{FALLBACK_HEADERS}"]
         host = [*op.host_flags, *HOST_FLAGS]
     else:
         compiler, host = toolchain.cxx, list(op.host_flags)
@@ -64,7 +67,7 @@ def compile_commands(plan: Plan, toolchain: Toolchain, archs: tuple[str, ...]) -
         # Our module knows nothing of HIP, and under hipcc torch's headers would need thrust.
         is_plain = op.is_ours and source.endswith(".cpp")
         arguments = [*toolchain.cxx, *common] if is_plain else [*compiler, *common, *flags, *draft.compile_flags]
-        return Command(Path(source).name, [*arguments, "-c", source, "-o", _object(source)])
+        return Command(Path(source).name, [*arguments, "-c", source, "-o", _object(source)], _variables(rocm))
 
     def weight(source: str) -> tuple[bool, bool, int, int]:
         text = draft.files.get(source, "")
@@ -93,6 +96,13 @@ def _hip_compiler(rocm: Rocm) -> list[str]:
     flags = [] if rocm.compiler.name == "hipcc" else ["--rocm-path=rocm", "--hip-path=rocm", "-x", "hip"]
     bitcode = "lib/llvm/amdgcn/bitcode"  # where pip's ROCm has it, and clang does not look
     return [str(rocm.compiler), *flags, *[f"--rocm-device-lib-path=rocm/{bitcode}"] * (rocm.root / bitcode).is_dir()]
+
+
+def _variables(rocm: Rocm | None) -> dict[str, str]:
+    """hipcc and clang read these, which may be left over from a ROCm that pip's has replaced."""
+    if not (rocm and rocm.is_from_pip):
+        return {}
+    return {"ROCM_PATH": "rocm", "HIP_PATH": "rocm", "HIP_CLANG_PATH": "rocm/lib/llvm/bin"}
 
 
 def _hip_runtime(plan: Plan, rocm: Rocm) -> str:

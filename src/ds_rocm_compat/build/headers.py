@@ -8,13 +8,10 @@ import sysconfig
 from pathlib import Path
 
 from ..messages import CompatError
+from ..ops import facts_of
+from ..sources import Op
 from ..system import advice
 from ..system.toolchain import Rocm
-from .plan import Plan
-
-# By the library that has each. torch's own headers need thrust, and its CUDAContext.h needs three more.
-OF_EVERY_OP = {"hipblas": "hipblas/hipblas.h", "rocthrust": "thrust/complex.h"}
-OF_TORCHS_CONTEXT = {name: f"{name}/{name}.h" for name in ("hipsparse", "hipblaslt", "hipsolver")}
 
 
 def python_headers() -> Path:
@@ -26,19 +23,12 @@ def python_headers() -> Path:
     raise CompatError(f"Python's headers are not in {folder}. Run `sudo apt install python{version}-dev`.")
 
 
-def require_math_headers(rocm: Rocm, plan: Plan | None = None) -> None:
-    """Those of the plan's op, or else those that all of DeepSpeed's need."""
-    if plan and plan.op.is_ours:
-        return
-    needed = OF_EVERY_OP | (OF_TORCHS_CONTEXT if plan and _includes_torchs_context(plan) else {})
+def require_math_headers(rocm: Rocm, op: Op) -> None:
+    """Only the training layers need any."""
+    needed = {name: f"{name}/{name}.h" for name in facts_of(op.name).links.split()}
     if missing := {name: header for name, header in needed.items() if not _has(rocm, header)}:
         cure = advice.for_headers(missing, rocm.root)
-        raise CompatError(f"The ROCm in {rocm.root} lacks {', '.join(missing.values())}. {cure}")
-
-
-def _includes_torchs_context(plan: Plan) -> bool:
-    left_out = set(plan.op.sources) - set(plan.draft.sources)
-    return any("/CUDAContext" in text for path, text in plan.draft.files.items() if path not in left_out)
+        raise CompatError(f"{op.name} needs {', '.join(missing.values())}, which the ROCm in {rocm.root} lacks. {cure}")
 
 
 @functools.cache

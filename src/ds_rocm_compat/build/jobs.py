@@ -53,7 +53,7 @@ def _start(command: Command, folder: Path, lifeline: IO[bytes]) -> subprocess.Po
     return subprocess.Popen(
         ["/bin/sh", "-c", _UNTIL_EOF, "sh", *command.arguments],
         cwd=folder,
-        env={**os.environ, "TMPDIR": ".", "LC_ALL": "C"},
+        env={**os.environ, **command.variables, "TMPDIR": ".", "LC_ALL": "C"},
         stdin=lifeline,
         stdout=subprocess.PIPE,  # a file could not take the news that the disk is full
         stderr=subprocess.STDOUT,

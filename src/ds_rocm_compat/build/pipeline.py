@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.util
 import threading
@@ -11,11 +12,12 @@ from pathlib import Path
 from types import ModuleType
 
 from ..cache import folders, store
-from ..cache.entry import Label
+from ..cache.entry import Label, read_label
 from ..cache.key import key_of
 from ..cache.local import local_copy
 from ..messages import CompatError, say
 from ..sources import Op
+from ..system.archs import covers, gpus
 from ..system.capacity import job_count
 from ..system.stack import probe, untested
 from ..system.toolchain import Toolchain
@@ -127,9 +129,18 @@ def obtain_all(requests: list[Request]) -> list[Path]:
 
 
 def import_library(name: str, path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, local_copy(path))
+    copy = local_copy(path)
+    spec = importlib.util.spec_from_file_location(name, copy)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     module.__file__ = str(path)
+    _mark_gpus_without_code(copy)
     return module
+
+
+def _mark_gpus_without_code(library: Path) -> None:
+    """See csrc/platform/archs.h."""
+    if (label := read_label(library)) and label.archs:
+        mask = sum(1 << index for index, gpu in enumerate(gpus()) if not covers(label.archs, [gpu]))
+        ctypes.c_uint64.in_dll(ctypes.CDLL(str(library)), "ds_rocm_compat_gpus_without_code").value = mask

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from ..fixes.catalog import FIXES
-from ..sources import CSRC, OURS, Op, read_with_headers
+from ..sources import CSRC, FALLBACK_HEADERS, OURS, Op, read_with_headers
 from ..system.stack import Stack
 
 _PACKAGE = Path(__file__).parent.parent
@@ -21,6 +21,8 @@ def key_of(stack: Stack, op: Op) -> str:
     total = hashlib.sha256(repr((op.name, op.import_name, op.sources, op.include_dirs, flags, torch, cpu)).encode())
     edits = "\n".join(edit.text() for fix in FIXES if fix.concerns(op) for edit in fix.edits)
     ours = read_with_headers(re.findall(rf"\b{OURS}([\w/]+\.\w+)", edits), (), CSRC.joinpath)
+    if op.on_gpu:
+        ours |= {path.name: path.read_text(encoding="utf-8") for path in (CSRC / FALLBACK_HEADERS).rglob("*.h")}
     recipe = [*(_PACKAGE / "build").rglob("*.py"), _PACKAGE / "fixes/edits.py"]
     code = {str(path.relative_to(_PACKAGE)): path.read_text(encoding="utf-8") for path in recipe}
     for files in (op.files, ours, code, {"": edits}):

@@ -21,7 +21,7 @@ from ..builders.support import why_unsupported
 from ..cache import folders, store
 from ..messages import CompatError
 from ..ops import DEFAULT_OPS
-from ..system import archs
+from ..system import advice, archs
 from ..system.stack import minor_of, probe, require_supported_deepspeed, untested
 from ..system.toolchain import find_cxx, find_rocm
 from .common import version_of
@@ -86,12 +86,11 @@ def _transformers() -> Verdict:
 def _rocm() -> Verdict:
     torch_hip = _torch_hip()
     rocm = find_rocm(torch_hip)
-    require_math_headers(rocm)
     if torch_hip and minor_of(torch_hip) != rocm.hip_version[:2]:
-        wanted = "{}.{}".format(*minor_of(torch_hip))
+        wanted = "{}.{}".format(*minor_of(getattr(sys.modules["torch.version"], "rocm", None) or torch_hip))
         return "warning", (
             f"{rocm.release} in {rocm.root} differs from torch's {wanted}. Run `ds-rocm-compat verify`; "
-            f"if that fails, install ROCm {wanted} and `export ROCM_PATH=/opt/rocm-{wanted}.0`."
+            f"if that fails, install ROCm {wanted} and `export ROCM_PATH={advice.usual_folder(wanted)}`."
         )
     return _tested(f"{rocm.release} in {rocm.root}", {"ROCm": rocm.release})
 
@@ -134,10 +133,10 @@ def _op(builder: Any) -> Verdict:
     request = loading.request_of(builder)
     if where := "prebuilt" if loading.prebuilt(request) else request.cached() and "in the cache":
         return "ready", where
-    plan = make_plan(probe(), op := request.op)
+    make_plan(probe(), op := request.op)
     python_headers()
     if rocm := request.toolchain.rocm:
-        require_math_headers(rocm, plan)
+        require_math_headers(rocm, op)
     folders.first_writable()
     return "will build", f"at first use, or now with `ds-rocm-compat build {op.name}`"
 

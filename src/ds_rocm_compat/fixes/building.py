@@ -4,6 +4,12 @@ from ..ops import CORE, INFERENCE, OPS
 from .edits import Flags, Patch, Rewrite, Translate
 from .fix import GPU_OPS, Fix
 
+WITHOUT_MATH_LIBRARIES = {
+    "inference-without-blas": INFERENCE,
+    "core-without-blas": CORE,
+    "fp-quantizer-without-rand": "fp_quantizer",
+    "random-ltd-without-blas": "random_ltd",
+}
 FIXES = (
     Fix(
         "compat-header",
@@ -35,6 +41,23 @@ FIXES = (
         "`unknown type name 'hipblasDatatype_t'` with ROCm 7",
         GPU_OPS,
         [Rewrite("hipblas-types")],
+    ),
+    Fix(
+        "no-cuda-context",
+        "Takes torch's current stream from a header that needs none of ROCm's math libraries",
+        "`'hipsparse/hipsparse.h' file not found` with pip's ROCm",
+        GPU_OPS,
+        [Rewrite("no-cuda-context")],
+    ),
+    *(
+        Fix(
+            name,
+            f"Builds {op} with HIP's headers alone",
+            "`'hipblas/hipblas.h' file not found`, or the same of hipRAND, with pip's ROCm",
+            (op,),
+            [Rewrite(name)],
+        )
+        for name, op in WITHOUT_MATH_LIBRARIES.items()
     ),
     Fix(
         "hipblas-link",

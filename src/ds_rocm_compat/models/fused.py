@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from .plan import Plan
 from .precision import allowed_difference, difference
 from .stack import Stack, Unsupported
 from .step import Step, given_arguments, new_tokens
+from .torch_steps import right_for_padding
 
 ALLOWED_IN_FP32 = 0.002
 LONG_TEXT = 640  # from about here, attention takes other kernels
@@ -104,7 +106,8 @@ class FusedForward(BoundMethod):
             raise
         except Exception as fault:
             ours, failure = None, repr(fault)
-        result = own()  # if it raises too, the call was at fault
+        with right_for_padding() if step.batch > 1 else nullcontext():
+            result = own()  # if it raises too, the call was at fault
         if ours is None:
             self._give_up(kind, f"the fused kernels failed ({failure})")
             return result

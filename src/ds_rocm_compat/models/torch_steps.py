@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..system.stack import minor_of
+
+# The fused attention of these releases gives every sequence the first one's mask.
+HAS_ONE_MASK_FOR_A_BATCH = bool(torch.version.hip) and minor_of(torch.__version__) in ((2, 5), (2, 6))
 PROJECTION = 1  # among a layer's products
 QUERIES_AT_ONCE = 1024  # where scores or a mask are held for each, so that memory grows with the keys alone
 WeightsOf = Callable[[int, int], Sequence[Tensor]]  # by layer and product, as [outputs, inputs]
@@ -33,9 +39,7 @@ class PromptAttention:
             keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
         scale = self._scales[layer]
         if self._is_whole:
-            attended = F.scaled_dot_product_attention(
-                self.queries, keys, values, self._whole_mask, is_causal=self._is_plain, scale=scale
-            )
+            attended = _attend(self.queries, keys, values, self._whole_mask, scale)
         else:
             attended = self._in_parts(keys, values, scale)
         return (attended if attended.shape[3] == self._head_size else attended[..., : self._head_size]).transpose(1, 2)
@@ -45,9 +49,9 @@ class PromptAttention:
         attended, tokens = torch.empty_like(self.queries), self.queries.shape[2]
         for first in reversed(range(0, tokens, QUERIES_AT_ONCE)):
             end = min(first + QUERIES_AT_ONCE, tokens)
-            seen = (tensor[:, :, : self._past + end] for tensor in (keys, values))
-            attended[:, :, first:end] = F.scaled_dot_product_attention(
-                self.queries[:, :, first:end], *seen, self._visible(first, end), scale=scale
+            seen = slice(self._past + end)
+            attended[:, :, first:end] = _attend(
+                self.queries[:, :, first:end], keys[:, :, seen], values[:, :, seen], self._visible(first, end), scale
             )
         return attended
 
@@ -59,6 +63,24 @@ class PromptAttention:
             return visible
         visible = visible & self._mask[..., :keys]
         return visible | ~visible.any(-1, keepdim=True)  # padding that saw nothing would be NaN
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """With no mask, it is causal."""
+    if HAS_ONE_MASK_FOR_A_BATCH and mask is not None and mask.dim() == 4 and len(mask) > 1:
+        sequences = zip(queries.split(1), keys.split(1), values.split(1), mask.split(1))
+        return torch.cat([F.scaled_dot_product_attention(*sequence, scale=scale) for sequence in sequences])
+    return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=scale)
+
+
+def right_for_padding() -> AbstractContextManager[Any]:
+    """Meanwhile, the model's own code can judge ours on a padded batch."""
+    if not HAS_ONE_MASK_FOR_A_BATCH:
+        return nullcontext()
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    without_the_fault: AbstractContextManager[Any] = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+    return without_the_fault
 
 
 def _has_fused_attention(queries: Tensor) -> bool:

@@ -10,6 +10,8 @@ from ..messages import CompatError
 
 VARIABLES = ("PYTORCH_ROCM_ARCH", "GPU_ARCHS")
 _ARCH = re.compile(r"gfx(?:(?:[6-9]|1\d)\d[\da-f]|(?:9|1\d)(?:-\d)?-generic)(?::sramecc[+-])?(?::xnack[+-])?")
+# Not gfx1151 or the MI300A, which people choose to compute on.
+_INTEGRATED = "gfx90[29c]|gfx103[3567]|gfx1103|gfx115[023]"
 # From LLVM's AMDGPU usage guide.
 _GENERIC = {
     "gfx9-generic": "gfx90[02469c]",
@@ -64,11 +66,14 @@ def gpus() -> list[str]:
 
 
 def usable() -> tuple[str, ...]:
-    """The GPUs that torch can use, with their features. It has no kernels for an integrated one."""
+    """The GPUs to build for, with their features: those that torch has kernels for, less a spare integrated one."""
     import torch
 
-    seen = sorted(set(gpus()))
-    return tuple([arch for arch in seen if covers(map(processor, torch.cuda.get_arch_list()), [arch])] or seen)
+    seen = gpus()
+    known = [arch for arch in seen if covers(map(processor, torch.cuda.get_arch_list()), [arch])] or seen
+    # A program runs on the first GPU unless it says otherwise.
+    wanted = [arch for arch in known if arch == seen[0] or not re.fullmatch(_INTEGRATED, processor(arch))]
+    return tuple(sorted(set(wanted or known)))
 
 
 def detected() -> tuple[str, ...]:

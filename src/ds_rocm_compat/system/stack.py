@@ -13,8 +13,8 @@ from packaging.version import InvalidVersion, Version
 from ..messages import CompatError
 from .archs import processor
 
-TESTED = {"DeepSpeed": ("0.14.0", "0.20.4"), "torch": ("2.3", "2.14"), "ROCm": ("6.0", "7.2")}
-TESTED_ARCHS = "gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 gfx1151 gfx1200 gfx1201".split()
+TESTED = {"DeepSpeed": ("0.14.0", "0.20.4"), "torch": ("2.3", "2.16"), "ROCm": ("6.0", "10.1")}
+TESTED_ARCHS = "gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1200 gfx1201".split()
 TORCH_ADVICE = "Run `pip install --force-reinstall torch --index-url URL`, with the ROCm URL at pytorch.org."
 
 

@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from .stack import minor_of
 
 ROCM_VARIABLES = ("ROCM_HOME", "ROCM_PATH")  # in torch's order
 INSTALL_ROOT = Path("/opt")
+LAST_SHARED_NUMBER = (7, 14)
 COMPILERS = ("bin/hipcc", "bin/amdclang++", "lib/llvm/bin/clang++", "llvm/bin/clang++")
 
 
@@ -30,7 +32,18 @@ class Rocm:
 
     @property
     def release(self) -> str:
-        return f"{self.hip_version[0]}.{self.hip_version[1]}"
+        """ROCm's own number, which is HIP's only up to 7.14."""
+        hip, torch = self.hip_version[:2], sys.modules.get("torch.version")
+        named = [file.read_text() for file in [self.root / ".info/version"] if file.is_file()]
+        if minor_of(getattr(torch, "hip", None) or "") == hip and getattr(torch, "rocm", None):
+            named.append(vars(torch)["rocm"])
+        if hip > LAST_SHARED_NUMBER and not named:
+            return "with HIP {}.{}".format(*hip)
+        return "{}.{}".format(*(minor_of(named[0].strip()) if hip > LAST_SHARED_NUMBER else hip))
+
+    @property
+    def is_from_pip(self) -> bool:
+        return self.root.name in advice.PIP_PACKAGES
 
     def files(self) -> list[Path]:
         """Those that make this ROCm what it is."""
@@ -50,25 +63,28 @@ def _rocm_at(root: Path) -> Rocm | None:
 
 
 def find_rocm(torch_hip: str) -> Rocm:
+    specs = filter(None, map(importlib.util.find_spec, advice.PIP_PACKAGES))
+    pips_folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
+    pips = next(filter(None, map(_rocm_at, pips_folders)), None)
+    if pips and pips.hip_version[:2] == minor_of(torch_hip):
+        return pips  # torch runs on it. Any other, such as a leftover ROCM_PATH's, would be a second runtime
+    cure = advice.for_compiler(torch_hip)
     for variable in ROCM_VARIABLES:
         if value := os.environ.get(variable, "").strip():
             if rocm := _rocm_at(Path(value).expanduser().absolute()):
                 return rocm
-            fault = f"{variable} is {value}, which lacks a compiler or HIP's headers."
-            raise CompatError(f"{fault} {advice.for_compiler()}")
-    # torch runs on pip's ROCm if there is one, so no other will do.
-    specs = filter(None, map(importlib.util.find_spec, advice.PIP_PACKAGES))
-    if from_pip := [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]:
-        if rocm := next(filter(None, map(_rocm_at, from_pip)), None):
-            return rocm
-        raise CompatError(f"The ROCm in {from_pip[0]} lacks a compiler or HIP's headers. {advice.PIP_ADVICE}")
+            raise CompatError(f"{variable} is {value}, which lacks a compiler or HIP's headers. {cure}")
+    if pips:
+        return pips
+    if pips_folders:
+        raise CompatError(f"The ROCm in {pips_folders[0]} lacks a compiler or HIP's headers. {advice.for_pips_rocm()}")
     program = shutil.which("hipcc") or shutil.which("amdclang++")
     on_path = [*Path(program).resolve().parents][1:4] + [Path(program).absolute().parent.parent] if program else []
-    installed = sorted(INSTALL_ROOT.glob("rocm*"), key=lambda root: minor_of(root.name[5:]) != minor_of(torch_hip))
-    for root in on_path + installed:
-        if rocm := _rocm_at(root):
-            return rocm
-    raise CompatError(f"There is no hipcc, nor ROCm's clang: torch's wheel holds no compiler. {advice.for_compiler()}")
+    folders = sorted([*INSTALL_ROOT.glob("rocm*"), *INSTALL_ROOT.glob("rocm/core*")])
+    installed = sorted(filter(None, map(_rocm_at, folders)), key=lambda it: it.hip_version[:2] != minor_of(torch_hip))
+    for rocm in filter(None, [*map(_rocm_at, on_path), *installed]):
+        return rocm
+    raise CompatError(f"There is no hipcc, nor ROCm's clang: torch's wheel holds no compiler. {cure}")
 
 
 def words_of(variable: str) -> list[str]:

@@ -1,4 +1,5 @@
 // The HIP functions that DeepSpeed's ops call. Everything is synchronous: streams and events do nothing.
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <iostream>
@@ -14,7 +15,7 @@ using rig::Dim3;
 
 namespace {
 
-enum Error { Success = 0, InvalidValue = 1, OutOfMemory = 2, InvalidConfiguration = 9, NoDevice = 100, NoBinaryForGpu = 209, NotSupported = 801 };
+enum Error { Success = 0, InvalidValue = 1, OutOfMemory = 2, InvalidConfiguration = 9, NoDevice = 100, NotSupported = 801 };
 
 struct Function {
     const char* bundle;
@@ -134,7 +135,7 @@ int hipLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, s
     const std::string& arch = gpus()[current_device];
     const rig::Kernel*& kernel = function.by_arch[arch];
     if (!kernel) kernel = rig::load_kernel(function.bundle, function.name, arch);
-    if (!kernel) return fail(NoBinaryForGpu);
+    if (!kernel) raise(SIGSEGV);  // as AMD's does
     if (work_items > kernel->launch_bound) return fail(InvalidConfiguration);
     launches++;
     rig::run_grid(*kernel, grid, block, arguments, shared);
@@ -160,7 +161,6 @@ const char* hipGetErrorString(int error)
         case OutOfMemory: return "out of memory";
         case InvalidConfiguration: return "invalid configuration argument";
         case NoDevice: return "no ROCm-capable device is detected";
-        case NoBinaryForGpu: return "no kernel image is available for execution on the device";
         default: return "invalid argument";
     }
 }

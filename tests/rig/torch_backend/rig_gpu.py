@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-_runtime = ctypes.CDLL(str(Path(__file__).parent / "lib/libamdhip64.so"))
+_runtime = ctypes.CDLL("libamdhip64.so")  # torch.version has loaded it
 _runtime.rig_gpu_arch.restype = _runtime.rig_take_fault.restype = ctypes.c_char_p
 _runtime.rig_launch_count.restype = ctypes.c_long
 _allocator = ctypes.CDLL(str(Path(__file__).parent / "lib/libtorch_hip.so"))
 _allocator.rig_bytes_in_use.restype = _allocator.rig_most_bytes_in_use.restype = ctypes.c_int64
 _MEMORY = 4 << 30
-# As in the official wheels: no integrated GPU.
+# As in the official wheels, which have had integrated GPUs only since they took their ROCm from pip.
 _WHEEL_ARCHS = "gfx900 gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100"
+_WHEEL_ARCHS += " gfx1036 gfx1103 gfx1150 gfx1151" if torch.version.rocm else ""
 
 
 def launch_count() -> int:

@@ -22,6 +22,9 @@ HEADS = Shapes(
         (2, 256, 3, "rotate half"),
         (2, 80, 3, "rotate half"),
         (16, 64, 9, "plain"),
+        # These and the next case have the shapes of reports against AOTriton: see docs/support.md.
+        (4, 128, 7, "padding"),
+        (1, 80, 256, "plain"),
     ],
     sweep=[(2, size, 3, style) for size in range(32, 257, 8) for style in ("plain", "rotate half", "rotate pairs")]
     + [(2, 32, tokens, "padding") for tokens in (2, 7, 8, 9, 17, 33)]
@@ -109,6 +112,17 @@ def prompt_then_steps(t: Trial, heads: int, head_size: int, tokens: int, style: 
     for count in (tokens, 1, 1):
         for layer in layers:
             layer.step(2, count)
+
+
+@check(INFERENCE, "__attend__", Shapes([(4, 128, 62), (1, 384, 9)]))
+def values_with_gaps_between_tokens(t: Trial, heads: int, head_size: int, tokens: int) -> None:
+    """An encoder's come straight from the packed projection."""
+    qkv = t.random(1, tokens, 3 * heads * head_size)
+    query, key, value = qkv.view(1, tokens, -1, head_size).transpose(1, 2).chunk(3, 1)
+    expected = ((query @ key.mT / head_size**0.5).softmax(-1) @ value).transpose(1, 2).flatten(2)
+    no_cache, as_an_encoder, no_rotary = (None, None, None, False, None), (False, False, 0), (-1, False, False, THETA)
+    (got,) = t.call(qkv, *no_cache, *as_an_encoder, heads, head_size**-0.5, *no_rotary)
+    t.expect(got, expected, SCORES_THEN_VALUES)
 
 
 @check(INFERENCE, "allocate_workspace_{}", Shapes([(8, 12, 2), (8, 6, 5)], sweep=[(16, 2, 140)]))

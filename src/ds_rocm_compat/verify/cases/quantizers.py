@@ -179,11 +179,11 @@ def _tensor_count(t: Trial, function: str) -> int:
     return len(re.findall(r"arg\d+: torch.Tensor", getattr(t.module, function).__doc__))
 
 
-def _float_codes(t: Trial, values: torch.Tensor, bits: int, mantissa: int) -> Any:
+def _float_codes(t: Trial, values: torch.Tensor, bits: int, mantissa: int, stochastic: int = 0) -> Any:
     groups, size = values.shape
     output = torch.ones(groups, size * bits // 8 + 4, dtype=torch.uint8)
     tensors = [[values], [output, values], [output, values, torch.ones(groups, 1)]][_tensor_count(t, "quantize") - 1]
-    return t.call(*tensors, size, 0, bits, mantissa, function="quantize")
+    return t.call(*tensors, size, stochastic, bits, mantissa, function="quantize")
 
 
 def _expect_near(t: Trial, actual: torch.Tensor, values: torch.Tensor, bits: int, mantissa: int) -> None:
@@ -210,6 +210,14 @@ def float_zeros_and_subnormals(t: Trial) -> None:
         tensors = [t.unwritten(8, 64), _float_codes(t, values, bits, mantissa), torch.ones(8, 1)]
         t.call(*tensors[: _tensor_count(t, "dequantize")], 64, mantissa, bits - mantissa - 1, function="dequantize")
         t.holds(t.gpu(tensors[0]).cpu().double().equal(values.double()), f"fp{bits} holds these values exactly")
+
+
+@check("fp_quantizer", "quantize", dtypes=("bf16",))
+def stochastic_rounding_has_no_bias(t: Trial) -> None:
+    values = torch.full((8, 512), 8.25, dtype=torch.float64).index_fill(1, torch.tensor(0), 480)  # between 8 and 9
+    tensors = [t.unwritten(8, 512), _float_codes(t, values, 8, 3, stochastic=1), torch.ones(8, 1)]
+    t.call(*tensors[: _tensor_count(t, "dequantize")], 512, 3, 4, function="dequantize")
+    t.holds(abs(t.gpu(tensors[0]).cpu()[:, 1:].double().mean() - 8.25) < 0.03, "a quarter of the values round up")
 
 
 @check("fp_quantizer", "selective_dequantize", dtypes=SIXTEEN_BITS, in_every_release=False)
