@@ -67,7 +67,7 @@ SPECIAL = {
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
     "zamba": {"attention_hidden_size": 256, "attention_head_dim": 64},
-    "zamba2": {"attention_hidden_size": 256, "attention_head_dim": 64},
+    "zamba2": {"attention_hidden_size": 256, "attention_head_dim": 64, "mamba_headdim": 32},
 }
 
 

@@ -49,7 +49,7 @@ def test_tensor_parallelism(stack, unreadable, tmp_path):
     routes["bloom" if stack is TODAY else "clip"] = "untouched"  # AutoTP gets it wrong with this transformers
     for name, result in (item for report in stack.ranks(2, "two_ranks.py", tmp_path) for item in report.items()):
         assert result["route"] == routes.get(name, "layers") and result["error"] < 1e-4, (name, result)
-        assert "joined" in name or (result.get("share") == 1) == (result["route"] == "untouched"), (name, result)
+        assert "joined" in name or (result["share"] == 1) == (result["route"] == "untouched"), (name, result)
 
 
 # Those that the test cannot shrink, or that do not run from their default configuration.

@@ -34,24 +34,28 @@ MODELS = {
 }
 
 
+def share_of(fast, plain):
+    return sum(weight.numel() for weight in fast.parameters()) / sum(weight.numel() for weight in plain.parameters())
+
+
 def compare(family, settings, checkpoint=None, parallel=None, **options):
     """`checkpoint` makes one of the plain model."""
     torch.manual_seed(0)
     plain = given = model(family, **settings)
     ids, mask = tokens(2, 9), torch.ones(2, 9, dtype=torch.long)
     mask[1, 2:4] = 0
+    generate(plain, ids)  # which leaves a cache in Gemma
     if checkpoint:
         options["checkpoint"] = checkpoint(plain)
         with torch.device("meta"):
             given = type(plain)(plain.config).eval()
     fast = engine_of(given, tensor_parallel=parallel or {"tp_size": 2}, **options).module
-    share = sum(weight.numel() for weight in fast.parameters()) / sum(weight.numel() for weight in plain.parameters())
     assert generate(fast, ids).equal(generate(plain, ids)), family
     if family == "gemma2":  # in transformers 4, a cache that `generate` has not made is only as long as the prompt
         results = [made(ids.to(made.device))[0] for made in (fast, plain)]
     else:
         results = [logits(made, ids, mask=mask)[mask.bool()] for made in (fast, plain)]
-    return {"route": route_of(fast), "error": error(*results), "share": share}
+    return {"route": route_of(fast), "error": error(*results), "share": share_of(fast, plain)}
 
 
 def state_dict_file(plain):
@@ -84,7 +88,7 @@ def another_kind_of_model(kind, sizes, **inputs):
     policy = {type(plain.decoder.block[0]): summed} if kind == "t5" else None
     fast = engine_of(plain, tensor_parallel={"tp_size": 2}, injection_policy=policy, replace_with_kernel_inject=False)
     got = fast(**{name: value.cuda() for name, value in inputs.items()})[0]
-    return {"route": route_of(fast), "error": error(got, plain(**inputs)[0])}
+    return {"route": route_of(fast), "error": error(got, plain(**inputs)[0]), "share": share_of(fast, plain)}
 
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])

@@ -71,6 +71,7 @@ def _count_own_heads(model: Any, group: Any) -> None:
     for module in model.modules():
         if "config" in vars(module):
             module.config = copies.get(id(module.config), module.config)
+            vars(module).pop("_cache", None)  # an earlier `generate` left it, with room for every head
     config = getattr(whole, "text_config", None) or whole
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
