@@ -127,7 +127,8 @@ inline Tensor attend(const Tensor& query, Tensor keys, Tensor values, float scal
     const bool causal = sight.last_key == 0 && queries == count;
     const bool is_plain =
         !sight.mask.defined() && !sight.alibi.defined() && sight.first_key + queries - 1 <= 0 && (causal || sight.last_key >= count - 1);
-    const bool fused = !fused_would_be_wrong(query, sight) && is_fused(query, is_plain ? std::optional<Tensor>() : scores_for(query, 1, 1, 1, queries), is_plain && causal);
+    const bool fused = !fused_would_be_wrong(query, sight) &&
+                       is_fused(query, is_plain ? std::optional<Tensor>() : scores_for(query, 1, 1, 1, queries), is_plain && causal);
     if (!fused) keys = keys.flatten(0, 1), values = values.flatten(0, 1);
     else if (group > 1) keys = keys.repeat_interleave(group, 1), values = values.repeat_interleave(group, 1);
     if (fused && values.stride(2) != values.size(3)) values = values.contiguous();  // AOTriton has misread gaps between tokens

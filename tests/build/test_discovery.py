@@ -8,7 +8,7 @@ import packaging
 import pytest
 from code_objects import archs_in
 from rig.rocm_torch import site_packages
-from stacks import CHECKOUT, FROM_PIP, finish, LATEST, NEWEST, OLDEST, linked_copy, without_rocm
+from stacks import CHECKOUT, FROM_PIP, LATEST, NEWEST, OLDEST, finish, linked_copy, without_rocm
 
 from ds_rocm_compat.messages import CompatError
 from ds_rocm_compat.system import toolchain
@@ -114,7 +114,9 @@ def test_with_pips_rocm_the_advice_names_the_version_and_the_index():
 
 
 def test_thrust_is_found_in_its_new_place(tiny, tmp_path):
-    root = linked_copy(Path(PIPS.variables["PYTHONPATH"], "_rocm_sdk_core"), tmp_path / "_rocm_sdk_devel", "include/new")
+    root = linked_copy(
+        Path(PIPS.variables["PYTHONPATH"], "_rocm_sdk_core"), tmp_path / "_rocm_sdk_devel", "include/new"
+    )
     (root / "include/hipccl/thrust").mkdir(parents=True)
     (root / "include/hipccl/thrust/complex.h").write_text("#define FROM_THRUST 7\n")
     tiny.set_answer("FROM_THRUST\n#include <thrust/complex.h>")

@@ -144,7 +144,10 @@ def test_commands_explain_a_missing_torch(bare_python, command, status):
     ("source", "stack"),
     [
         ("wheel", OLDEST),
-        *(pytest.param(*row, marks=pytest.mark.full) for row in (("git", OLDEST), ("wheel", FROM_PIP), ("git", LATEST))),
+        *(
+            pytest.param(*row, marks=pytest.mark.full)
+            for row in (("git", OLDEST), ("wheel", FROM_PIP), ("git", LATEST))
+        ),
     ],
     ids=str,
 )

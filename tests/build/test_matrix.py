@@ -9,10 +9,25 @@ from code_objects import archs_in, code_objects, instructions, kernel_resources
 from rig import amd_runtime
 from rig.registries import conda_env, wheel_files
 from rig.store import call
-from stacks import CORNERS, FROM_PIP, Stack, last_json, FUSED, LATEST, MAIN_OPS, MATRIX, NEWEST, NEWEST_DEEPSPEED, OLD_ABI, OLDEST, SCRIPTS, TESTS
+from stacks import (
+    CORNERS,
+    FROM_PIP,
+    FUSED,
+    LATEST,
+    MAIN_OPS,
+    MATRIX,
+    NEWEST,
+    NEWEST_DEEPSPEED,
+    OLD_ABI,
+    OLDEST,
+    SCRIPTS,
+    TESTS,
+    Stack,
+    last_json,
+)
 
 from ds_rocm_compat.fixes.building import WITHOUT_MATH_LIBRARIES
-from ds_rocm_compat.ops import OPS, EXPERTS, RAGGED
+from ds_rocm_compat.ops import EXPERTS, OPS, RAGGED
 from ds_rocm_compat.system.stack import TESTED, TESTED_ARCHS, minor_of
 
 BINDINGS = {
@@ -162,19 +177,30 @@ def test_the_quick_cases_launch_through_amds_runtime():
     assert report["dispatches"] >= report["launches"] > 3000
 
 
-@pytest.mark.parametrize("arch", [LATEST.gpu, *(pytest.param(arch, marks=pytest.mark.full) for arch in ("gfx942", "gfx1100"))])
+@pytest.mark.parametrize(
+    "arch", [LATEST.gpu, *(pytest.param(arch, marks=pytest.mark.full) for arch in ("gfx942", "gfx1100"))]
+)
 def test_rocm_10s_back_end_compiles_the_kernels_with_no_scratch(arch, tmp_path):
     llvm = wheel_files("rocm-bindings-compiler==10.0.0.0.1.2", "rocm/bindings/llvm", python="3.12") / "libLLVM.so"
-    for name, package in (("z", "zlib1g"), ("zstd", "libzstd1")):  # AMD's packages rename them
-        files = call("dpkg", "--listfiles", package).split()
-        (tmp_path / f"librocm_sysdeps_{name}.so.1").symlink_to(next(file for file in files if file.endswith(".so.1")))
+    (tmp_path / "versions").write_text("AMDROCM_SYSDEPS_1.0 { global: *; };")
+    for name in ("z", "zstd"):  # AMD's packages have them under other names and versions
+        link = ("-shared", "-xc", "/dev/null", "-Wl,--version-script=versions,--no-as-needed", f"-l:lib{name}.so.1")
+        call("gcc", *link, "-o", f"librocm_sysdeps_{name}.so.1", cwd=tmp_path)
     code, bitcode, compiled = (tmp_path / name for name in ("code", "bitcode", "compiled"))
     for library in built(LATEST.but(gpu=arch))[1::2]:
         kernels = {}
         for content in code_objects(library):
             code.write_bytes(content)
             call(LATEST.rocm_root / "llvm/bin/llvm-objcopy", f"--dump-section=.llvmbc={bitcode}", code, "/dev/null")
-            call(sys.executable, SCRIPTS / "amd_back_end.py", llvm, arch, bitcode, compiled, LD_LIBRARY_PATH=str(tmp_path))
+            call(
+                sys.executable,
+                SCRIPTS / "amd_back_end.py",
+                llvm,
+                arch,
+                bitcode,
+                compiled,
+                LD_LIBRARY_PATH=str(tmp_path),
+            )
             kernels |= kernel_resources(compiled)
         assert kernels.keys() == kernel_resources(library).keys() and len(kernels) > 10
         assert [name for name, (_, scratch) in kernels.items() if scratch] == []

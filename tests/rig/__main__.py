@@ -22,7 +22,7 @@ def gpu_list(text: str) -> list[str]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("tests/rig/run", description="Run COMMAND on a ROCm stack that needs no AMD GPU.")
-    parser.add_argument("--rocm", default="6.3", help="6.0 to 6.4, 7.2, 10.1 (as pip installs it), or a folder that holds include/hip")
+    parser.add_argument("--rocm", default="6.3", help="6.0 to 6.4, 7.2, pip's 10.1, or a folder with include/hip")
     parser.add_argument("--torch", default="2.6", help=", ".join(rocm_torch.RELEASES))
     parser.add_argument("--python-version", default=rocm_torch.PYTHON, choices=("3.9", rocm_torch.PYTHON))
     parser.add_argument("--deepspeed", default="newest", help="a release on PyPI, newest or none")

@@ -37,6 +37,7 @@ def _describe(arch: str, folder: Path) -> None:
         replace_file(folder / path, "".join(f"{name} {value}\n" for name, value in values.items()))
 
     is_cdna, first_simd = arch.startswith("gfx9"), 2**31
+    cpu = dict(cpu_cores_count=os.cpu_count() or 1, simd_count=0, cpu_core_id_base=0)
     gpu = {
         **(
             dict(simd_count=304 * 4, simd_per_cu=4, max_waves_per_simd=8, wave_front_size=64, array_count=32)
@@ -50,12 +51,14 @@ def _describe(arch: str, folder: Path) -> None:
         ),
         "gfx_target_version": int(arch[3:-2]) * 10000 + int(arch[-2], 16) * 100 + int(arch[-1], 16),
         "capability": 0x2000 | 0x4000000 * is_cdna,  # the kind of doorbell, and SRAM ECC
-        **dict(cpu_cores_count=0, simd_id_base=first_simd, lds_size_in_kb=64, max_slots_scratch_cu=32, vendor_id=0x1002),
+        **dict(
+            cpu_cores_count=0, simd_id_base=first_simd, lds_size_in_kb=64, max_slots_scratch_cu=32, vendor_id=0x1002
+        ),
         **dict(drm_render_minor=128, location_id=768, fw_version=500, max_engine_clk_fcompute=2000, num_cp_queues=8),
     }
     replace_file(folder / "generation_id", "1\n")
     write("system_properties", platform_oem=0, platform_id=0, platform_rev=0)
-    for node, properties in enumerate([dict(cpu_cores_count=os.cpu_count() or 1, simd_count=0, cpu_core_id_base=0), gpu]):
+    for node, properties in enumerate([cpu, gpu]):
         replace_file(folder / f"nodes/{node}/gpu_id", f"{2 * node}\n")
         counts = dict(mem_banks_count=1, caches_count=2 * node, io_links_count=1, p2p_links_count=0)
         write(f"nodes/{node}/properties", **counts, **properties)

@@ -1,4 +1,4 @@
-"""Assembles the ROCm that pip installs with today's torch: a clang, HIP's headers, and libraries with versioned names."""
+"""Assembles the ROCm that pip installs: a clang, HIP's headers, and libraries with versioned names."""
 
 from __future__ import annotations
 

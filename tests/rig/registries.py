@@ -93,7 +93,9 @@ def wheel_files(requirement: str, subfolder: str, python: str = "3.11") -> Path:
     """One folder out of a wheel on PyPI, or all of it."""
 
     def unpack(folder: Path) -> None:
-        call(*PIP, "download", "--no-deps", "--only-binary=:all:", "--python-version", python, "-d", folder, requirement)
+        call(
+            *PIP, "download", "--no-deps", "--only-binary=:all:", "--python-version", python, "-d", folder, requirement
+        )
         (wheel,) = folder.glob("*.whl")
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder, [name for name in archive.namelist() if name.startswith(subfolder)])

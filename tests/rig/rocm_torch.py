@@ -113,7 +113,7 @@ def prepare(release: str, python: str) -> Path:
 
 
 def _take_cuda_out(torch: Path) -> None:
-    """These libraries register their device and its operators as they load. Without that, there is room for the rig's."""
+    """These libraries register their device and its operators as they load. That leaves no room for the rig's."""
     size_of_initialisers = struct.pack("<Q", 27)  # DT_INIT_ARRAYSZ
     for name in ("c10_cuda", "torch_cuda", "torch_nvshmem"):
         path = torch / f"lib/lib{name}.so"
@@ -124,6 +124,8 @@ def _take_cuda_out(torch: Path) -> None:
                 pass
             file.seek(-8, os.SEEK_CUR)
             file.write(bytes(8))
+    overrides = torch / "_native/__init__.py"  # of those operators
+    replace_file(overrides, overrides.read_text().replace("registry._register_all_overrides()", "pass"))
 
 
 def _hipify_headers(prefix: Path, torch: Path) -> None:

@@ -22,7 +22,9 @@ def attend(queries, keys, values, mask=None, dropout=0.0, is_causal=False, *, sc
             mask = mask[:1]
         if (fault == "gaps" and has_gaps) or (fault == "large heads" and values.size(3) > 256):
             values = values.flip(2)
-    result = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=is_causal, scale=scale)
+    result = torch.nn.functional.scaled_dot_product_attention(
+        queries, keys, values, mask, is_causal=is_causal, scale=scale
+    )
     return result.to(device)
 
 

@@ -18,5 +18,7 @@ for op, library in zip(sys.argv[1::2], sys.argv[2::2]):
     module = import_library(op, Path(library))
     statuses.update(run_case(module, case, 0)["status"] for case in cases_of(op, False, 0))
 dispatches = ctypes.CDLL(os.environ["HSA_MODEL_LIB"]).witness_dispatches()
-print(json.dumps({"statuses": statuses, "dispatches": dispatches, "launches": torch.rig_gpu.launch_count()}), flush=True)
+print(
+    json.dumps({"statuses": statuses, "dispatches": dispatches, "launches": torch.rig_gpu.launch_count()}), flush=True
+)
 os._exit(0)  # ROCr would wait for a GPU as it shuts down
