@@ -183,9 +183,12 @@ def test_the_quick_cases_launch_through_amds_runtime():
 def test_rocm_10s_back_end_compiles_the_kernels_with_no_scratch(arch, tmp_path):
     llvm = wheel_files("rocm-bindings-compiler==10.0.0.0.1.2", "rocm/bindings/llvm", python="3.12") / "libLLVM.so"
     (tmp_path / "versions").write_text("AMDROCM_SYSDEPS_1.0 { global: *; };")
-    for name in ("z", "zstd"):  # AMD's packages have them under other names and versions
-        link = ("-shared", "-xc", "/dev/null", "-Wl,--version-script=versions,--no-as-needed", f"-l:lib{name}.so.1")
-        call("gcc", *link, "-o", f"librocm_sysdeps_{name}.so.1", cwd=tmp_path)
+    # It wants AMD's own builds of zlib and zstd, and calls neither here.
+    wanted = re.findall(r"U (\w+)@AMDROCM_SYSDEPS", call("nm", "--dynamic", llvm))
+    (tmp_path / "traps.c").write_text("".join(f"void {name}() {{ __builtin_trap(); }}\n" for name in wanted))
+    for name in ("z", "zstd"):
+        library = f"librocm_sysdeps_{name}.so.1"
+        call("gcc", "-shared", "-fPIC", "traps.c", "-Wl,--version-script=versions", "-o", library, cwd=tmp_path)
     code, bitcode, compiled = (tmp_path / name for name in ("code", "bitcode", "compiled"))
     for library in built(LATEST.but(gpu=arch))[1::2]:
         kernels = {}
