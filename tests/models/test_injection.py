@@ -65,6 +65,7 @@ NO_SMALL_MODEL = """
 def test_every_causal_lm_is_right_or_refused(stack, ranks, tmp_path):
     for report in stack.ranks(ranks, "every_model.py", tmp_path, ranks):
         print(stack, ranks, collections.Counter(outcome for outcome, _ in report.values()))
+        print({kind: why[:200] for kind, (outcome, why) in report.items() if outcome == "no small model"})
         fine = ("fused", "layers", "split", "untouched", "refused")
         others = {kind: row for kind, row in report.items() if row[0] not in fine}
         assert {kind: row for kind, row in others.items() if row[0] != "no small model"} == {}
