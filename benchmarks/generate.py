@@ -69,6 +69,9 @@ OTHER_SIZES = {
     "qwen2": Row(decoder("qwen2", 24, 896, 4864, 14, 2, 151936), BF16, replace(SHORT, batch=8, prompt=2000)),
     "qwen3": Row(decoder("qwen3", 28, 2048, 6144, 16, 8, 151936, head_dim=128), BF16, replace(SHORT, batch=32)),
     "mistral": Row(decoder("mistral", 32, 4096, 14336, 32, 8, 32000), FP16, replace(SHORT, batch=4, prompt=5000)),
+    "phi3": Row(decoder("phi3", 32, 3072, 8192, 32, 32, 32064), BF16, SHORT),
+    "gemma2": Row(decoder("gemma2", 26, 2304, 9216, 8, 4, 256000), BF16, SHORT),
+    "gemma3": Row(decoder("gemma3_text", 26, 1152, 6912, 4, 1, 262144, sliding_window=512), BF16, SHORT),
     # The largest prompts that the route takes, beside few weights: its worst case for memory.
     "gpt2-full": Row(gpt2(12, 768, 12, 50257), FP16, replace(SHORT, batch=43, prompt=1000)),
     "smollm-full": Row(decoder("llama", 30, 576, 1536, 9, 3, 49152), BF16, replace(SHORT, batch=40, prompt=2100)),

@@ -1,20 +1,23 @@
 import os
-import shutil
-import tempfile
 
 import pytest
+import stacks
+from rig import store
 from stacks import NEWEST
 from tiny_op import Tiny
 
 
 def pytest_configure(config):
-    # The run starts with an empty cache, so that it really builds. Set the variable to reuse one.
-    if "DS_ROCM_COMPAT_CACHE" not in os.environ:
-        os.environ["DS_ROCM_COMPAT_CACHE"] = folder = tempfile.mkdtemp(prefix="ds-rocm-compat-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder))
+    # An op's key covers all that it is built from, so a change still builds it anew.
+    os.environ.setdefault("DS_ROCM_COMPAT_CACHE", str(store.ROOT / "ops"))
     for name in ("PYTORCH_ROCM_ARCH", "GPU_ARCHS", "ROCM_PATH", "ROCM_HOME", "HIP_VISIBLE_DEVICES", "DS_ROCM_COMPAT"):
         os.environ.pop(name, None)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def inner_checks_by_name(subtests, monkeypatch):
+    monkeypatch.setattr(stacks, "subtests", subtests)
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from xml.etree import ElementTree
 
+import pytest
 from rig.rocm_torch import site_packages
 
 from ds_rocm_compat.ops import FUSED as FUSED
@@ -23,6 +25,7 @@ TESTS = Path(__file__).parent
 CHECKOUT = TESTS.parent
 SCRIPTS = TESTS / "scripts"
 NEWEST_DEEPSPEED = TESTED["DeepSpeed"][1]
+subtests = None  # of the running test; conftest.py sets it
 _CACHE_HOME = tempfile.TemporaryDirectory()
 # A prefix for commands that must obey file permissions, also when the tests run as root.
 UNPRIVILEGED = ("setpriv", "--bounding-set=-dac_override,-dac_read_search") if os.geteuid() == 0 else ()
@@ -84,16 +87,16 @@ class Stack:
         return last_json(self.run("python", SCRIPTS / f"{name}.py", *arguments, **settings))
 
     def check(self, name, *arguments, **env):
-        """Runs a file of models/check_*.py with this stack's own pytest."""
-        options = ("--noconftest", "-p", "in_stack", "-p", "no:cacheprovider", "-q", "--tb=short", "--disable-warnings")
-        return self.run(
-            "pytest",
-            *options,
-            f"check_{name}.py",
-            *arguments,
-            cwd=TESTS / "models",
-            **{"TORCHDYNAMO_DISABLE": 0, **env},
-        )
+        """Runs a file of models/check_*.py with this stack's own pytest. Each check becomes a subtest."""
+        options = "--noconftest -p in_stack -p no:cacheprovider -p no:logging -q --tb=short --disable-warnings".split()
+        with tempfile.NamedTemporaryFile() as report:
+            command = ("pytest", *options, f"--junitxml={report.name}", f"check_{name}.py", *arguments)
+            result = self.run(*command, cwd=TESTS / "models", status=None, **{"TORCHDYNAMO_DISABLE": 0, **env})
+            for case in ElementTree.parse(report.name).iter("testcase") if os.path.getsize(report.name) else ():
+                with subtests.test(f"{case.get('classname')}::{case.get('name')}"):
+                    if faults := [item.text for item in case if item.tag in ("failure", "error", "skipped")]:
+                        pytest.fail(faults[0], pytrace=False)
+        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
     def ranks(self, count, script, folder, *arguments):
         """What each rank of a script in models/ printed last, as JSON."""

@@ -5,7 +5,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <torch/version.h>
 
-#include "../kernels/softmax.h"
+#include "../kernels/attention/softmax.h"
 #include "call.h"
 
 namespace ds_rocm_compat {

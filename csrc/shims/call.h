@@ -11,7 +11,7 @@
 
 #include <forward_list>
 
-#include "../kernels/types.h"
+#include "../kernels/common/types.h"
 #include "torch_ops.h"
 
 namespace ds_rocm_compat {

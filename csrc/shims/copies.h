@@ -1,7 +1,7 @@
 // Contiguous copies of parts of tensors.
 #pragma once
 
-#include "../kernels/copy.h"
+#include "../kernels/copy/copy.h"
 #include "call.h"
 
 namespace ds_rocm_compat {

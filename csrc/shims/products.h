@@ -1,7 +1,7 @@
 // Matrix products for the inference ops, on tensors that have been checked.
 #pragma once
 
-#include "../kernels/kernels.h"
+#include "../kernels/gemv/gemv.h"
 #include "blas.h"
 #include "rows.h"
 

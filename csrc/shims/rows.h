@@ -1,7 +1,7 @@
 // Norms and activations for the inference ops, on tensors that have been checked. Those that a call lacks are undefined.
 #pragma once
 
-#include "../kernels/rows.h"
+#include "../kernels/elementwise/elementwise.h"
 #include "call.h"
 
 namespace ds_rocm_compat {

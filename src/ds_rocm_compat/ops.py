@@ -25,11 +25,13 @@ class OpFacts:
 
 
 _ON_CPU = OpFacts(on_gpu=False, lean=True)
-_FUSED_KERNELS = (f"kernels/{name}.hip" for name in "attention_fused product sampling steps".split())
+_FUSED_KERNELS = (
+    f"kernels/{name}.hip" for name in "attention/fused gemv/fused gemv/around_blas sampling/sampling".split()
+)
 OPS = {
     INFERENCE: OpFacts("norms rowwise linear softmax attention refusals", lean=True, companion=FUSED),
     CORE: OpFacts("norms rowwise linear fp6 refusals", lean=True),
-    FUSED: OpFacts("decoder sampling", own_sources=" ".join(["shims/fused_decoder/module.cpp", *_FUSED_KERNELS])),
+    FUSED: OpFacts("decoder sampling", own_sources=" ".join(["decoder/module.cpp", *_FUSED_KERNELS])),
     RAGGED: OpFacts("ragged paged routing", lean=True, links_dskernels=True),
     EXPERTS: OpFacts("routing", lean=True, links_dskernels=True),
     **dict.fromkeys(("fused_adam", "fused_lamb", "fused_lion"), OpFacts("optimizers", lean=True)),

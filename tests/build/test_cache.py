@@ -97,10 +97,10 @@ def test_an_op_is_rebuilt_for_the_files_of_ours_that_it_reaches_and_no_others(tm
     ops = ["transformer_inference", "fused_adam", "cpu_adam", "fused_decoder"]
     reaching = {
         "csrc/platform/bf16.h": ops[:2],
-        "csrc/kernels/norm.hip": ops[:1],
+        "csrc/kernels/elementwise/norm.hip": ops[:1],
         "csrc/shims/transformer_inference/linear.h": ops[:1],
         "csrc/shims/spatial_inference/entry_points.h": [],
-        "csrc/shims/fused_decoder/module.cpp": ops[3:],
+        "csrc/decoder/module.cpp": ops[3:],
         "csrc/platform/gpu.h": ops[::3],
         "patches/optimizer-lists.patch": ops[1:2],
         "patches/strided-parameters.rewrite": ops[2:3],

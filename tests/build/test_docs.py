@@ -10,7 +10,7 @@ def page(name):
 
 
 def test_the_matrix_is_documented():
-    rows = re.findall(r"(?m)^\| (\d\.\d) \| (gfx\w+) \| ([\d.]+) \| ([\d.]+) \|", page("support.md"))
+    rows = re.findall(r"(?m)^\| (\d+\.\d) \| (gfx\w+) \| ([\d.]+) \| ([\d.]+) \|", page("support.md"))
     assert sorted(rows) == sorted((stack.rocm, stack.gpu, stack.deepspeed, stack.torch) for stack in MATRIX)
 
 

@@ -80,7 +80,7 @@ def test_with_no_compiler_and_no_kernels_the_model_runs_its_own_code(tmp_path):
     )
     machine = {"DS_ROCM_COMPAT_CACHE": tmp_path, **without_rocm(NEWEST, tmp_path / "bin")}
     said = NEWEST.python(code, cwd=TESTS / "models", **machine).stderr
-    assert said.count("runs its own code, as the fused kernels are not available. There is no hipcc") == 1
+    assert said.count("runs its own code, because the fused kernels are not available. There is no hipcc") == 1
 
 
 def test_an_op_that_was_prebuilt_without_us_is_built_anew(private, tmp_path):

@@ -22,7 +22,7 @@ from tiny_models import (
     tokens,
 )
 
-from ds_rocm_compat.models import scores, stack
+from ds_rocm_compat.models.fused import decoder, scores
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -75,6 +75,9 @@ SETTINGS = [
         "qwen3",
         {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1, "attention_bias": True},
     ),
+    ("4.49", "phi3", {"partial_rotary_factor": 0.75, "sliding_window": 7}),
+    ("4.56", "gemma2", {"sliding_window": 7, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"}),
+    ("4.56", "gemma3_text", {"sliding_window": 7, "num_key_value_heads": 1, "attn_logit_softcapping": 0.5}),
 ]
 
 
@@ -134,9 +137,9 @@ def test_hidden_states_and_the_cache(family):
 @each_family
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_batch_that_takes_torchs_products(family, dtype, monkeypatch):
-    monkeypatch.setattr(stack, "MOST_READS", 0)
+    monkeypatch.setattr(decoder, "MOST_READS", 0)
     plain, fast = pair(family, dtype)
-    assert fast.base_model.forward._plan.stack.largest_own_batch == 4
+    assert fast.base_model.forward._snapshot.decoder.largest_gemv_batch == 4
     compare(plain, fast, 5, dtype)
 
 
@@ -149,7 +152,7 @@ def test_a_batch_that_takes_torchs_products(family, dtype, monkeypatch):
 )
 def test_autocast_with_fp32_embeddings(family, weights, autocast, batch, monkeypatch):
     """As Tortoise and IndexTTS call it."""
-    monkeypatch.setattr(stack, "MOST_READS", 0)
+    monkeypatch.setattr(decoder, "MOST_READS", 0)
     plain, fast = pair(family, weights)
     embeddings, results = torch.randn(batch, 9, 64), []
     for made, context in ((plain, contextlib.nullcontext()), (fast, torch.autocast("cuda", autocast))):

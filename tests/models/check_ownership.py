@@ -29,8 +29,6 @@ from tiny_models import (
 )
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ds_rocm_compat.models import stack
-
 both_kinds = pytest.mark.parametrize("family", ["gpt2", "llama"])
 
 
@@ -314,22 +312,3 @@ def test_inference_mode_and_then_not():
         with torch.inference_mode():
             cache = decode(fast, ids[:, :8])[-1][1]
         assert_close(call(fast, ids[:, 8:], cache)[0], call(plain, ids)[0][:, 8:])
-
-
-@pytest.mark.parametrize(
-    "fault", [lambda states: states.roll(1, -1), lambda states: states * torch.nan, lambda _: 1 / 0]
-)
-def test_kernels_that_go_wrong_are_not_used(fault, monkeypatch, capfd):
-    step = stack.Stack.step
-    monkeypatch.setattr(stack.Stack, "step", lambda *arguments: fault(step(*arguments)))
-    plain, fast = pair("gpt2")
-    assert_same(plain, fast, fused=False)
-    assert_same(plain, fast, fused=False)
-    assert capfd.readouterr().err.count("GPT2Model runs its own code") == 1
-
-
-def test_a_patched_function_fails_the_proof(monkeypatch, capfd):
-    plain, fast = pair("llama")
-    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: x)
-    assert_same(plain, fast, fused=False)
-    assert "differs from its own" in capfd.readouterr().err

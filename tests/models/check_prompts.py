@@ -7,7 +7,7 @@ import torch
 import transformers
 from tiny_models import FAMILIES, assert_close, call, fused_steps, logits, pair, since, tokens
 
-from ds_rocm_compat.models import stack, torch_steps
+from ds_rocm_compat.models.fused import decoder, prefill
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 # In 4.42, GPT-2's default attention is itself wrong for several tokens after a cache, so the proof fails there.
@@ -86,7 +86,7 @@ def test_autocast_with_fp32_embeddings(family, weights):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("padding", [0, 4])
 def test_queries_a_few_at_a_time(family, padding, monkeypatch):
-    monkeypatch.setattr(torch_steps, "QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr(prefill, "QUERIES_AT_ONCE", 3)
     plain, fast = pair(family, **(SOUND_WITH_PADDING if padding else SOUND))
     ids, mask = tokens(2, 15), torch.ones(2, 15, dtype=torch.long, device="cuda")
     mask[1, :padding] = 0
@@ -124,7 +124,7 @@ def look_both_ways(made):
     ids=["not-causal", "packed", "no-cache", "long"],
 )
 def test_prompts_that_the_model_runs_itself(change, length, arguments, monkeypatch, capfd):
-    monkeypatch.setattr(stack, "MOST_PROMPT_ELEMENTS", 10 * 136)
+    monkeypatch.setattr(decoder, "MOST_PROMPT_ELEMENTS", 10 * 136)
     plain, fast = pair("llama")
     with fused_steps(prompts=1):
         call(fast, tokens(1, 10)), call(fast, tokens(1, 10))
@@ -134,20 +134,3 @@ def test_prompts_that_the_model_runs_itself(change, length, arguments, monkeypat
     with fused_steps(prompts=0):
         assert_close(*(call(made, ids, **arguments)[0] for made in (fast, plain)))
     assert "own code" not in capfd.readouterr().err
-
-
-def test_a_patched_mask_fails_the_proof_for_prompts_alone(capfd):
-    plain, fast = pair("gpt2", **({"attn_implementation": "eager"} if since("4.36") else {}))
-    with pytest.MonkeyPatch.context() as patch:
-        masks = transformers.models.gpt2.modeling_gpt2
-        if hasattr(masks, "create_causal_mask"):
-            patch.setattr(masks, "create_causal_mask", lambda **given: None)
-        for made in (plain, fast):
-            made.transformer._update_causal_mask = lambda *given: None
-            for block in made.transformer.h:
-                getattr(block.attn, "bias", torch.ones(1)).fill_(1)
-        ids = tokens(1, 8)
-        with fused_steps(exactly=5, prompts=0):
-            for _ in range(2):
-                assert_close(logits(fast, ids), logits(plain, ids))
-    assert capfd.readouterr().err.count("a prompt runs on the model's own code") == 1

@@ -6,7 +6,7 @@ from tiny_models import assert_close, engine_of, fused_steps, generate, logits, 
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_smollm_gives_the_plain_models_tokens(dtype):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer, plain = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name).float()
@@ -17,6 +17,14 @@ def test_smollm_gives_the_plain_models_tokens(dtype):
         text = generate(engine, ids)
     assert text.equal(generate(plain, ids))
     assert "Thursday, Friday" in tokenizer.decode(text[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_distilgpt2_raises_no_false_alarm(dtype, capfd):
+    engine = engine_of(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), dtype)
+    with fused_steps(exactly=1):
+        generate(engine, tokens(1, 4), steps=3)
+    assert "own code" not in capfd.readouterr().err
 
 
 def test_distilbert_scores_as_the_plain_model():

@@ -1,6 +1,7 @@
 """The fused route. The check_*.py files run inside each stack."""
 
 import re
+import shutil
 
 import pytest
 from rig.registries import conda_env
@@ -24,14 +25,86 @@ RELEASES = [
 ]
 
 
+# These depend on the kernels and the wave size, and not on the release of transformers.
+NUMBERS = "each_dtype or outgrows or torchs_products"
+
+
 @pytest.mark.parametrize("stack", RELEASES, ids=str)
 def test_every_family_however_it_is_used(stack):
-    stack.check("families", "check_prompts.py", "check_ownership.py")
+    selection = () if stack in (OLDEST, TODAY) else ("-k", f"not ({NUMBERS})")
+    stack.check("families", "check_prompts.py", "check_ownership.py", "check_guards.py", *selection)
 
 
-def launches(layers, prompts, tokens):
-    """Each step also has a kernel before the layers, and one after them."""
-    return prompts * (6 * layers + 2) + tokens * (5 * layers + 2)
+FAULT = 'int fault = getenv("PLANTED_FAULT") ? atoi(getenv("PLANTED_FAULT")) : 0;\n'
+PLANTS = [
+    ("kernels/gemv/gemv.h", "#pragma once\n", "#pragma once\n#include <cstdlib>\n"),
+    ("kernels/gemv/gemv.h", "    Array copy;", f"    Array copy;\n{FAULT}"),
+    (
+        "kernels/attention/attention.h",
+        "    float *out, *workspace;\n",
+        f"    float *out, *workspace;\n{FAULT}int layer;",
+    ),
+    ("decoder/decoder.h", "const Attention attention{", "Attention attention{"),
+    (
+        "decoder/decoder.h",
+        "if (call_.is_prefill()) place_",
+        "attention.layer = layer_in_group_ > 1 || group_ != call_.cache;\nif (call_.is_prefill()) place_",
+    ),
+    (
+        "kernels/attention/one_query.h",
+        "a.heads.size + i], merged.result()",
+        "a.heads.size + i], a.fault == 1 && a.layer ? 0 : merged.result()",
+    ),
+    ("kernels/gemv/by_rows.h", "if (k < width)", "if (k < width - 8 * (p.fault == 2 && width == 4096))"),
+    (
+        "kernels/attention/one_query.h",
+        "sight[u] = slot < end",
+        "sight[u] = slot < end && (slot % 32 != 9 || a.fault != 4 + 2 * (gridDim.y > 1) + (G > 1))",
+    ),
+]
+
+
+def test_the_self_check_catches_planted_faults(tmp_path):
+    for folder in ("src", "csrc", "patches"):
+        shutil.copytree(CHECKOUT / folder, tmp_path / folder)
+    for name, old, new in PLANTS:
+        path = tmp_path / "csrc" / name
+        assert path.read_text().count(old) == 1, old
+        path.write_text(path.read_text().replace(old, new))
+    TODAY.check("planted_faults", PYTHONPATH=tmp_path / "src")
+
+
+def test_accelerate_needs_no_deepspeed():
+    code = """
+        import sys
+        sys.modules["deepspeed"] = None
+        import ds_rocm_compat
+        assert not {"torch", "logging"} & sys.modules.keys()
+        import torch, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").cuda()
+        generate = lambda: model.generate(torch.tensor([[15496, 11]]).cuda(), max_new_tokens=3).tolist()
+        wanted = generate()
+        assert ds_rocm_compat.accelerate(model).is_fused and generate() == wanted
+        print(torch.rig_gpu.launch_count())
+    """
+    result = TODAY.python(code)
+    assert int(result.stdout) == launches(layers=6, prompts=1, tokens=2, checked_rows=2 + 1)
+    assert "own code" not in result.stderr
+
+
+@FULL
+def test_pickles_of_format_1_load(tmp_path):
+    call("git", "archive", "-o", tmp_path / "old.tar", "783336fcf89406aad6df1c82e0fef76804c77ace", cwd=CHECKOUT)
+    shutil.unpack_archive(tmp_path / "old.tar", tmp_path)
+    assert NEWEST.script("model_pickles", "write", tmp_path, PYTHONPATH=tmp_path / "src")["package"].startswith(
+        str(tmp_path)
+    )
+    assert NEWEST.script("model_pickles", "read", tmp_path)["package"].startswith(str(CHECKOUT))
+
+
+def launches(layers, prompts, tokens, checked_rows=4 + 1):
+    """Each call also has a kernel before the layers, and one after. The self-check copies rows of each branch."""
+    return prompts * (6 * layers + 2) + tokens * (5 * layers + 2) + checked_rows * 2 * layers
 
 
 @pytest.mark.parametrize("stack", [*CORNERS, LATEST, *APPS_PINS], ids=str)

@@ -57,6 +57,10 @@ NO_SMALL_MODEL = """
     blt dots3_note dots3_note_text gemma3n gemma4_assistant gemma4_unified_assistant musicgen musicgen_melody
     qwen4_exp qwen4_exp_text
 """.split()
+NO_SMALL_MODEL_IN_4 = """
+    cpmant dbrx emu3 jamba llama4 llama4_text mega mllama musicgen musicgen_melody open-llama phi4_multimodal qdqbert
+    speech_to_text_2 transfo-xl xlm-prophetnet zamba
+""".split()
 
 
 @FULL
@@ -69,7 +73,7 @@ def test_every_causal_lm_is_right_or_refused(stack, ranks, tmp_path):
         fine = ("fused", "layers", "split", "untouched", "refused")
         others = {kind: row for kind, row in report.items() if row[0] not in fine}
         assert {kind: row for kind, row in others.items() if row[0] != "no small model"} == {}
-        assert others.keys() <= set(NO_SMALL_MODEL) and len(report) > 100
+        assert others.keys() <= set(NO_SMALL_MODEL if stack is TODAY else NO_SMALL_MODEL_IN_4) and len(report) > 100
 
 
 def accelerate():

@@ -9,13 +9,22 @@ import transformers
 from packaging.version import Version
 
 from ds_rocm_compat.models.fused import FusedForward
-from ds_rocm_compat.models.step import Step
+from ds_rocm_compat.models.fused.call import Call
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 12 * 2**-10, torch.bfloat16: 12 * 2**-7}  # of the largest value
 LAYERS, VOCABULARY = 2, 96
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
 SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-FIRST_RELEASE = {"gpt2": "4.31", "llama": "4.31", "mistral": "4.34", "qwen2": "4.37", "qwen3": "4.51"}
+FIRST_RELEASE = {
+    "gpt2": "4.31",
+    "llama": "4.31",
+    "mistral": "4.34",
+    "qwen2": "4.37",
+    "qwen3": "4.51",
+    "phi3": "4.49",
+    "gemma2": "4.56",
+    "gemma3_text": "4.56",
+}
 
 
 def since(release):
@@ -32,6 +41,13 @@ def model(family, auto=transformers.AutoModelForCausalLM, **settings):
     """No bias is 0 and no gain is 1, and every dtype holds the weights exactly."""
     if family in FIRST_RELEASE and family != "gpt2":
         settings = {"intermediate_size": 136, "num_key_value_heads": 2, **settings}
+    if family in ("gemma2", "gemma3_text") and since("4.56"):
+        settings = {
+            "head_dim": 16,
+            "query_pre_attn_scalar": 9,
+            "layer_types": ["sliding_attention", "full_attention"],
+            **settings,
+        }
     names = transformers.CONFIG_MAPPING[family].attribute_map
     sizes = {names.get(name, name): size for name, size in SIZES.items()}
     config = transformers.AutoConfig.for_model(family, **{**sizes, **SPECIAL_TOKENS, **settings})
@@ -98,12 +114,12 @@ def assert_close(got, wanted, dtype=torch.float32):
 @contextlib.contextmanager
 def fused_steps(at_least=0, exactly=None, prompts=None):
     """Counts the single tokens, and the prompts, whose results came from the kernels. Not those that prove them."""
-    run, served, before = Step.run, [], torch.rig_gpu.launch_count()
-    Step.run = lambda step, *arguments: (run(step, *arguments), served.append(step.tokens))[0]
+    run, served, before = Call.run, [], torch.rig_gpu.launch_count()
+    Call.run = lambda step, *arguments: (run(step, *arguments), served.append(step.tokens))[0]
     try:
         yield
     finally:
-        Step.run = run
+        Call.run = run
     steps = served.count(1)
     assert steps >= at_least and exactly in (None, steps), f"{steps} steps ran on the kernels"
     assert prompts in (None, len(served) - steps), f"{len(served) - steps} prompts ran on the kernels"

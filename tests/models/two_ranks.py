@@ -16,7 +16,8 @@ from tiny_models import engine_of, error, generate, logits, model, route_of, tok
 from transformers import CONFIG_MAPPING
 
 from ds_rocm_compat.messages import CompatError
-from ds_rocm_compat.models import proof, splitting
+from ds_rocm_compat.models.engines import splitting
+from ds_rocm_compat.models.injected import proof
 
 # DeepSpeed 0.14 splits an MLP in multiples of 64.
 GROUPED = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16}

@@ -173,6 +173,7 @@ def _build_libraries(torch: Path, runtime: Path, is_old_abi: bool, bundles_rocm:
         "-DUSE_ROCM",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(not is_old_abi)}",
         f"-DRIG_HIPIFY_V2={int('2.0.0' in (torch / 'utils/hipify/version.py').read_text())}",
+        f"-DRIG_HAS_ERROR_LOG={int('ErrorLogCapture' in (torch / 'include/c10/hip/HIPException.h').read_text())}",
         *(f"-I{path}" for path in includes),
     ]
     link = [f"-L{lib}", f"-L{runtime}", f"-Wl,-rpath,$ORIGIN:{runtime}", "-Wl,--no-as-needed", "-lc10", "-lamdhip64"]

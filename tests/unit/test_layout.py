@@ -25,6 +25,17 @@ def test_imports_point_one_way():
                 assert all(ROOMS.index(room) > ROOMS.index(parts[0]) for room in rooms), (parts, rooms)
 
 
+MODELS = "acceleration engines injected fused hf checkpoint ranks gradients precision report unsupported".split()
+
+
+def test_so_they_do_among_the_models_rooms():
+    for path in (PACKAGE / "models").glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                rooms = [node.module.split(".")[0]] if node.module else [name.name for name in node.names]
+                assert all(MODELS.index(room) > MODELS.index(path.parent.name) for room in rooms), (path, rooms)
+
+
 def test_every_patch_is_used_and_every_python_fix_is_described():
     named = {
         f"{edit.name}.{type(edit).__name__.lower()}"

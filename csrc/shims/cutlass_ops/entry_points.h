@@ -1,7 +1,7 @@
 // Included just before cutlass_ops.cpp defines its module. None of DeepSpeed's code is left: it all needs CUTLASS.
 #pragma once
 
-#include "../../kernels/experts.h"
+#include "../../kernels/moe/moe.h"
 #include "../activations.h"
 
 namespace ds_rocm_compat::experts {

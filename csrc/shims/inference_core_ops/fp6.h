@@ -1,7 +1,7 @@
 // The two FP6 functions of inference_core_ops, on our kernels and in our packing. DeepSpeed's are NVIDIA assembly.
 #pragma once
 
-#include "../../kernels/fp6.h"
+#include "../../kernels/gemv/fp6.h"
 #include "../call.h"
 
 namespace ds_rocm_compat::fp6 {

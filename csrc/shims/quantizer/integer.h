@@ -2,7 +2,7 @@
 // size; beyond that they never launch, or run past the end. Ours serve the rest.
 #pragma once
 
-#include "../../kernels/codes.h"
+#include "../../kernels/quantize/quantize.h"
 #include "../rows.h"
 
 namespace ds_rocm_compat::quantizer {

@@ -1,7 +1,7 @@
 // The checks that the functions of ragged_device_ops share. What a tensor holds is on the GPU, and has to be trusted.
 #pragma once
 
-#include "../../kernels/kernels.h"
+#include "../../kernels/attention/attention.h"
 #include "../call.h"
 
 namespace ds_rocm_compat::ragged {

@@ -1,7 +1,7 @@
 // The engine's routing of tokens to experts and back, for any number of experts, choices and channels.
 #pragma once
 
-#include "../../kernels/experts.h"
+#include "../../kernels/moe/moe.h"
 #include "batch.h"
 
 namespace ds_rocm_compat::ragged {

@@ -1,7 +1,7 @@
 // For the BERT layer of the training ops.
 #pragma once
 
-#include "../../kernels/softmax.h"
+#include "../../kernels/attention/softmax.h"
 #include "../call.h"
 
 namespace ds_rocm_compat::training {

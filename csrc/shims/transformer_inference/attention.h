@@ -1,7 +1,7 @@
 // transformer_inference's softmax, attention and rotary embedding, on our own kernels.
 #pragma once
 
-#include "../../kernels/kernels.h"
+#include "../../kernels/attention/attention.h"
 #include "../attention.h"
 #include "../copies.h"
 #include "kv_cache.h"
@@ -171,7 +171,7 @@ std::vector<Tensor> softmax_context(ScalarType dtype, Tensor& qkv, Tensor& mask,
     return results;
 }
 
-// The same for models/layer.py, on the caller's keys and values. An encoder gets only the result.
+// The same for models/injected/layer.py, on the caller's keys and values. An encoder gets only the result.
 inline std::vector<Tensor> attend_in_layer(Tensor& qkv, const std::optional<Tensor>& mask, const std::optional<Tensor>& keys,
                                            const std::optional<Tensor>& values, bool may_append, const std::optional<Tensor>& positions,
                                            bool is_decoder, bool causal, int window, int heads, float scale, int rotary_size,

@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "../../kernels/rotary.h"
+#include "../../kernels/rope/rope.h"
 #include "../call.h"
 
 namespace ds_rocm_compat::inference {

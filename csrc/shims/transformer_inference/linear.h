@@ -2,7 +2,7 @@
 // size nothing checks; here each is a tensor of its own.
 #pragma once
 
-#include "../../kernels/codes.h"
+#include "../../kernels/quantize/quantize.h"
 #include "../products.h"
 #include "rowwise.h"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..build.pipeline import Request, import_library
 from ..cache.entry import read_label
-from ..messages import CompatError, say
+from ..messages import CompatError, warn
 from ..ops import FUSED, facts_of
 from ..system import archs
 from .describe import describe
@@ -43,13 +43,13 @@ def request_ahead_of_time(builder: Any, wanted: tuple[str, ...] = ()) -> Request
 
 def prebuilt(request: Request, explain: bool = False) -> Path | None:
     """The library that pip installed for this op, if it serves."""
-    if "deepspeed" not in sys.modules:
+    if not sys.modules.get("deepspeed"):
         return None
     stem = str(Path(sys.modules["deepspeed"].__path__[0], *request.op.import_name.split(".")[1:]))
     path = next(filter(Path.is_file, (Path(stem + suffix) for suffix in importlib.machinery.EXTENSION_SUFFIXES)), None)
     if path and (fault := _fault_of(path, request)):
         if explain:
-            say(f"not using the prebuilt {request.op.name}: {fault}")
+            warn(f"not using the prebuilt {request.op.name}: {fault}")
         return None
     return path
 

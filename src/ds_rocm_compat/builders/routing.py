@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import hook
-from ..messages import CompatError, say
+from ..messages import CompatError, warn
 from ..ops import facts_of
 from ..system.stack import minor_of, probe
 from ..system.toolchain import Toolchain, find_rocm
@@ -51,7 +51,7 @@ def apply(module: ModuleType) -> None:
 def _point_out_unclear_switches() -> None:
     for variable in ("DS_ROCM_COMPAT", "DS_ROCM_COMPAT_FUSED"):
         if hook.setting(variable) not in (*hook.ON, *hook.OFF):
-            say(f"{variable} is {hook.setting(variable)[:40]!r}, which leaves it on. Set it to 0 to turn it off")
+            warn(f"{variable} is {hook.setting(variable)[:40]!r}, which leaves it on. Set it to 0 to turn it off")
 
 
 def _route(cls: type, name: str, ours: Callable[..., Any], applies: Callable[[Any], bool] = is_built_by_us) -> None:

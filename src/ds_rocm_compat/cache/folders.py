@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..messages import CompatError, say
+from ..messages import CompatError, warn
 from . import trust
 
 VARIABLE = "DS_ROCM_COMPAT_CACHE"
@@ -38,7 +38,7 @@ class Folder:
             if not folder.is_dir():
                 folder.mkdir(0o700 if self.is_private else 0o775, exist_ok=True)
             if folder in (self.root, self.builds) and (reason := self.why_untrusted(folder)):
-                say(f"not using the cache {self.root}: {reason}")
+                warn(f"not using the cache {self.root}: {reason}")
                 raise OSError(reason)
         for folder in (self.entries, self.builds):
             tempfile.TemporaryFile(dir=folder).close()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..messages import say
+from ..messages import warn
 from ..system.archs import covers
 from . import folders
 from .entry import Label, prefix, read_label, seal
@@ -26,7 +26,7 @@ def find(
             label = read_label(path)
             if label and label.key == key and covers(label.archs, archs) and toolchain in (None, label.toolchain):
                 if reason := folder.why_untrusted(path):
-                    say(f"refusing the cached {op}: {reason}")
+                    warn(f"refusing the cached {op}: {reason}")
                 else:
                     serving.append((len(label.archs), path))
         if serving:

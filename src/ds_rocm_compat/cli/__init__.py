@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 
-from ..messages import CompatError, say
+from ..messages import CompatError, warn
 from .common import UsageError, version_of
 
 
@@ -41,7 +41,7 @@ def main() -> int:
     except UsageError as error:
         options.parser.error(str(error))
     except (CompatError, OSError) as error:
-        say(str(error))
+        warn(str(error))
         if as_json:
             print(json.dumps({"ok": False, "error": str(error), **report}))
         return 1

@@ -23,7 +23,13 @@ FIXES = (
         [
             Shim(INFERENCE, "inference/csrc/pt_binding.cpp"),
             Patch("inference-entry-points"),
-            Replace(INFERENCE_KERNELS, kernels("product_layer attention_layer softmax norm mix rotary copy decode")),
+            Replace(
+                INFERENCE_KERNELS,
+                kernels(
+                    "gemv/layer attention/layer attention/softmax elementwise/norm elementwise/mix "
+                    "rope/rope copy/copy quantize/dequantize"
+                ),
+            ),
         ],
         case="bias_residual",
     ),
@@ -32,7 +38,10 @@ FIXES = (
         "Checks every argument, and serves the shapes that upstream's kernels get wrong",
         "wrong results for narrow or very wide norms, odd widths and batched products that are not square",
         (CORE,),
-        [Shim(CORE, "core_ops/core_ops.cpp"), Replace(CORE_SOURCES, kernels("product_layer norm mix"))],
+        [
+            Shim(CORE, "core_ops/core_ops.cpp"),
+            Replace(CORE_SOURCES, kernels("gemv/layer elementwise/norm elementwise/mix")),
+        ],
         case="blas_4d_matmul",
     ),
     Fix(
@@ -40,7 +49,7 @@ FIXES = (
         "Runs the two FP6 functions on our kernels",
         "`invalid input constraint 'l' in asm`, or FP6 kernels that do nothing",
         (CORE,),
-        [Rewrite("fp6-kernels"), Replace(("cuda_linear/*",), kernels("fp6"))],
+        [Rewrite("fp6-kernels"), Replace(("cuda_linear/*",), kernels("gemv/fp6"))],
         issue=7565,
     ),
     Fix(
@@ -51,7 +60,7 @@ FIXES = (
         [
             Shim(RAGGED, "ragged_ops/ragged_ops.cpp"),
             Rewrite("engine-attention"),
-            Replace(RAGGED_SOURCES, kernels("attention_paged rotary routing softmax")),
+            Replace(RAGGED_SOURCES, kernels("attention/paged rope/rope moe/routing attention/softmax")),
         ],
     ),
     Fix(
@@ -61,7 +70,7 @@ FIXES = (
         (EXPERTS,),
         [
             Shim(EXPERTS, "cutlass_ops/cutlass_ops.cpp"),
-            Replace(("mixed_gemm/*", "moe_gemm/*"), kernels("mix product_experts")),
+            Replace(("mixed_gemm/*", "moe_gemm/*"), kernels("elementwise/mix moe/gemv")),
         ],
     ),
     Fix(
@@ -69,7 +78,10 @@ FIXES = (
         "Checks every argument, and serves every dtype and group size",
         "uninitialised codes for large groups or bf16 input; fp32 fake quantization rounds to whole numbers",
         ("quantizer",),
-        [Shim("quantizer", "quantization/pt_binding.cpp"), Replace(("fake_quantizer.cu",), kernels("decode encode"))],
+        [
+            Shim("quantizer", "quantization/pt_binding.cpp"),
+            Replace(("fake_quantizer.cu",), kernels("quantize/dequantize quantize/quantize")),
+        ],
         case="size=16392",
     ),
     Fix(
@@ -91,6 +103,9 @@ FIXES = (
         "Checks every argument, and serves every dtype, layout and channel count",
         "the process aborts",
         ("spatial_inference",),
-        [Shim("spatial_inference", "spatial/csrc/pt_binding.cpp"), Replace(("opt_bias_add.cu",), kernels("mix"))],
+        [
+            Shim("spatial_inference", "spatial/csrc/pt_binding.cpp"),
+            Replace(("opt_bias_add.cu",), kernels("elementwise/mix")),
+        ],
     ),
 )

@@ -45,7 +45,7 @@ FIXES = (
         ("random_ltd",),
         [
             Shim("random_ltd", "random_ltd/pt_binding.cpp"),
-            Replace(("token_sort.cu", "slice_attn_masks.cu"), kernels("copy pick sort")),
+            Replace(("token_sort.cu", "slice_attn_masks.cu"), kernels("copy/copy copy/pick copy/sort")),
         ],
         case="mask_gather_bert",
     ),
@@ -61,7 +61,7 @@ FIXES = (
         "Serves odd head counts and every length, and refuses the sizes that the kernels lack",
         "wrong gradients with odd head counts or 512 to 1024 tokens",
         TRAINING_LAYERS,
-        [Patch("training-layer-limits"), Rewrite("training-layer-limits"), Replace((), kernels("softmax"))],
+        [Patch("training-layer-limits"), Rewrite("training-layer-limits"), Replace((), kernels("attention/softmax"))],
         case="heads=5",
     ),
     Fix(

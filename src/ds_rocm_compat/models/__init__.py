@@ -1,1 +1,5 @@
-"""What `init_inference` does to a model."""
+"""What `accelerate`, `init_inference` and the hybrid engine do to a model."""
+
+from . import moved
+
+moved.register()

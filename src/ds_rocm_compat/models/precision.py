@@ -7,16 +7,17 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A model's own code rounds at every operator, and kernels do not.
 ALLOWED_IN_16_BITS = {torch.float16: 0.02, torch.bfloat16: 0.15}
 
 
 def allowed_difference(dtypes: Iterable[torch.dtype | None], in_fp32: float) -> float:
-    floor = ALLOWED_IN_16_BITS[torch.float16] if _fp32_products_are_rounded() else in_fp32
+    floor = ALLOWED_IN_16_BITS[torch.float16] if fp32_matmuls_are_rounded() else in_fp32
     return max(ALLOWED_IN_16_BITS.get(dtype, floor) for dtype in dtypes)
 
 
-def _fp32_products_are_rounded() -> bool:
+def fp32_matmuls_are_rounded() -> bool:
     """By trying one: torch has several switches for TF32, and raises when they are mixed."""
     values = torch.full((64, 64), 1 + 2**-16, dtype=torch.float32, device="cuda")
     with torch.autocast("cuda", enabled=False):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..fixes.python.patching import nothing, shadowed
-from .stack import Unsupported, require
+from .unsupported import Unsupported, require
 
 COLLECTIVES = ("all_reduce", "inference_all_reduce", "all_gather", "all_gather_into_tensor")  # of deepspeed.comm
 FAILED, DONE = -1, -2  # any other state is the size of the tensor that a rank is about to share

@@ -48,7 +48,12 @@ void HIPCachingAllocatorMasqueradingAsCUDA::recordStreamMasqueradingAsCUDA(const
 #endif
 hipStream_t HIPStream::stream() const { return nullptr; }
 
+#if RIG_HAS_ERROR_LOG
+CUDAErrorLogCapture::CUDAErrorLogCapture() noexcept {}
+void c10_hip_check_implementation(int32_t error, const char*, const char*, Line, bool, CUDAErrorLogCapture*)
+#else
 void c10_hip_check_implementation(int32_t error, const char*, const char*, Line, bool)
+#endif
 {
     TORCH_CHECK(error == hipSuccess, "HIP error: ", hipGetErrorString(hipError_t(error)));
 }

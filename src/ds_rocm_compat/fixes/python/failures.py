@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from ...messages import CompatError, say
+from ...messages import CompatError, warn
 from ...system.stack import TESTED
 
 # By fix: the functions and methods of its module that could give a wrong result without it.
@@ -43,7 +43,7 @@ def close(fix: str, module: ModuleType, error: Exception) -> str:
         for holder in _importers(module, name) if owner is module else [owner]:
             setattr(holder, name, refuse)
     if patterns and not closed:
-        say(advice)
+        warn(advice)
     return advice
 
 

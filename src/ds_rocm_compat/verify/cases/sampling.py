@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ...models import scores as kernels
+from ...models.fused import scores as kernels
 from ...ops import FUSED
 from ..registry import Shapes, check
 from ..trial import Trial

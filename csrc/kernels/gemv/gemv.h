@@ -1,0 +1,64 @@
+// Linear layers for a few tokens at a time, as their callers see them.
+#pragma once
+
+#include "../common/types.h"
+
+namespace ds_rocm_compat::kernels {
+
+// A layer norm if `centred`, else an RMS norm. With no gain there is no norm.
+struct Norm {
+    const void *gain, *shift;
+    float epsilon;
+    int centred;
+    float gain_offset;  // Gemma stores each gain less 1
+};
+
+struct Matrix {
+    const void *weight, *bias;
+    int outputs;
+};
+
+// activation(weight . norm(x) + bias). The parts' outputs stand side by side, unless `gated`:
+// then the first part, activated, multiplies the second.
+struct Linear {
+    Type type;
+    Norm norm;
+    Matrix parts[3];
+    int inputs;
+    int inputs_first;  // one part, laid out [inputs, outputs]
+    Activation activation;
+    int gated;
+    const void *last_words, *scales;  // of FP6 weights: see fp6.h
+
+    constexpr int outputs() const { return gated ? parts[0].outputs : parts[0].outputs + parts[1].outputs + parts[2].outputs; }
+};
+
+struct Product {
+    Linear linear;
+    int batch;
+    const void* x;
+    float* out;  // optional
+    int accumulate;  // add to what `out` holds
+    Array copy;  // of `out`; optional
+};
+
+enum class Gemv { Unaligned, OneRow, FourRows };
+Gemv gemv_variant(const Product& product);
+
+// The inputs are fp32.
+void multiply(const Product& product, Stream stream);
+// The inputs have the weights' type. There is no norm, and 16-byte loads can walk every array.
+void multiply_typed(const Product& product, Stream stream);
+
+// The steps before and after a product that a BLAS library computes. `x`, `out` and the sums are aligned to 16 bytes.
+// `normalise` computes norm(x) alone, and so also serves as a step of its own.
+void normalise(const Product& product, Stream stream);
+struct Sums {
+    const void* parts[3];
+    Type type;
+};
+void complete(const Product& product, const Sums& sums, Stream stream);
+
+void widen(Array from, float* to, int count, Stream stream);
+
+}  // namespace ds_rocm_compat::kernels

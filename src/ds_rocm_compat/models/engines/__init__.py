@@ -1,0 +1,1 @@
+"""Fixes to DeepSpeed's inference and hybrid engines."""

@@ -1,0 +1,202 @@
+"""Chooses a model's route before the inference engine changes anything, and keeps the engine from harming it.
+
+Without it: weights that are wiped, unset or wrongly converted, wrong splits, and errors that grow with the text.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...fixes.python.patching import nothing, replace, shadowed
+from ...messages import CompatError, say, warn
+from .. import checkpoint, fused
+from ..hf import hub_kernels
+from ..hf.twins import compute_meta_buffers
+from ..injected import injection
+from ..injected.families import layer_family_of
+from ..precision import DTYPES
+from ..ranks import is_parallel
+from ..unsupported import Unsupported
+from . import splitting
+from .conversion import convert, is_quantized
+from .miniature import blocks_in
+from .placement import is_dispatched, placing
+
+NEEDED = ("_apply_injection_policy", "_create_model_parallel_group")
+
+
+def apply(module: ModuleType) -> None:
+    engine_class = module.InferenceEngine
+    initialise = engine_class.__init__
+    for name in NEEDED:
+        getattr(engine_class, name)
+
+    @functools.wraps(initialise)
+    def __init__(engine: Any, model: Any, config: Any) -> None:
+        if config.dtype not in (None, *DTYPES):
+            raise CompatError(
+                f"DeepSpeed's inference does not work in {config.dtype}. Use float16, bfloat16 or float32."
+            )
+        if not isinstance(model, torch.nn.Module):  # a pipeline of diffusers
+            initialise(engine, model, config)
+            return
+        _Start(engine, model, config, initialise).run()
+        if hasattr(model, "generate"):  # the engine's own refuses beams and long prompts, for upstream's KV cache
+            engine.generate = functools.partial(_generate, model)
+        engine._stands_for_model = True
+
+    # We convert the model ourselves, and BLOOM's own blocks need the mask that the engine would take away.
+    replace(engine_class, __init__=__init__, _convert_to_dtype=nothing, remove_mask_prepare_for_bloom=nothing)
+    engine_class.__getattr__, engine_class.__setattr__ = _get_attribute, _set_attribute
+
+
+@functools.cache
+def _suggest_kernels() -> None:
+    say("this model would generate faster with `replace_with_kernel_inject=True`")
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    return model.generate(*args, **kwargs)
+
+
+def _get_attribute(engine: Any, name: str) -> Any:
+    """A pipeline that is given the engine asks it for the model's `device`, `generation_config` and more."""
+    try:
+        return torch.nn.Module.__getattr__(engine, name)
+    except AttributeError:
+        if name.startswith("__") or not vars(engine).get("_stands_for_model"):
+            raise
+    return getattr(engine.module, name)
+
+
+def _set_attribute(engine: Any, name: str, value: Any) -> None:
+    is_models = vars(engine).get("_stands_for_model") and name not in vars(engine) and name in vars(engine.module)
+    if is_models and name != "forward":  # hooks wrap the forward of what they are given
+        setattr(engine.module, name, value)
+    else:
+        torch.nn.Module.__setattr__(engine, name, value)
+
+
+class _Start:
+    """One call of `init_inference`."""
+
+    def __init__(self, engine: Any, model: Any, config: Any, initialise: Callable[..., None]) -> None:
+        self.engine, self.model, self.config, self.initialise = engine, model, config, initialise
+        self.name = type(model).__name__
+        self.is_presharded = bool(config.checkpoint) and checkpoint.files_of(config) is None
+        self.needs_layers = self.is_presharded or bool(config.save_mp_checkpoint_path)
+        self.unloaded: list[checkpoint.Match] = []
+
+    def run(self) -> None:
+        model, config = self.model, self.config
+        if is_quantized(model) or is_dispatched(model):
+            self._keep("it is quantized" if is_quantized(model) else "its parts have their own devices")
+            return
+        self._join_ranks()
+        compute_meta_buffers(model)
+        if config.checkpoint and not self.is_presharded:
+            self.unloaded = checkpoint.match(model, checkpoint.read_all(checkpoint.files_of(config) or ()))
+        wants_kernels = config.replace_with_kernel_inject and not config.injection_policy
+        if self.needs_layers and not wants_kernels:
+            raise injection.needs_layers(Unsupported("replace_with_kernel_inject is off"))
+        if wants_kernels and self._take_kernels():
+            return
+        if not config.replace_with_kernel_inject and self._can_fuse():
+            _suggest_kernels()
+        if is_parallel(config):
+            self._split()
+        else:
+            self._leave_whole()
+
+    def _keep(self, why: str) -> None:
+        if self.config.checkpoint or self.needs_layers:
+            raise CompatError(f"{self.name} cannot load or write a checkpoint in init_inference, because {why}.")
+        if self.config.replace_with_kernel_inject or is_parallel(self.config):
+            warn(f"{self.name} is left as it is, because {why}")
+        self._leave_whole()
+
+    def _join_ranks(self) -> None:
+        """As the engine would, but before the trials. Without a group, layers would be split and never summed."""
+        parallel = self.config.tensor_parallel
+        if parallel.mpu:
+            parallel.tp_group = parallel.mpu.get_model_parallel_group()
+            parallel.tp_size = torch.distributed.get_world_size(parallel.tp_group)
+        elif parallel.tp_size > 1:
+            joined = SimpleNamespace()
+            type(self.engine)._create_model_parallel_group(joined, self.config)
+            parallel.tp_group = joined.mp_group
+
+    def _can_fuse(self) -> bool:
+        is_whole = not (is_parallel(self.config) or self.needs_layers)
+        return is_whole and fused.is_enabled() and torch.cuda.is_available() and bool(fused.bodies_in(self.model))
+
+    def _take_kernels(self) -> bool:
+        """The fused route, or else DeepSpeed's layers."""
+        model, config = self.model, self.config
+        hub_kernels.take_out(model, lambda module: fused.family_of(module) or layer_family_of(module))
+        if self._can_fuse():
+            self._leave_whole()
+            fused.fuse(model)
+            return True
+        try:
+            proved = injection.proved_body(model, config, will_load=bool(config.checkpoint))
+        except Unsupported as reason:
+            if self.needs_layers:
+                raise injection.needs_layers(reason) from None
+            outcome = "does not get DeepSpeed's layers" if is_parallel(config) else "is left as it is"
+            warn(f"{self.name} {outcome}, because {reason}")
+            return False
+        self._convert_and_load()
+        inject = functools.partial(injection.inject, model, config, proved, self.is_presharded)
+        self._initialise(_apply_injection_policy=lambda *args: inject())
+        return True
+
+    def _split(self) -> None:
+        model, config = self.model, self.config
+        try:
+            way = splitting.checked_split(model, config, self._initialise_another)
+        except Unsupported as reason:
+            warn(f"each GPU holds all of {self.name}, because {reason}")
+            self._leave_whole()
+            return
+        # A block is loaded just before it is split, so that no rank ever holds them all.
+        self._convert_and_load(but_for=[block for block in blocks_in(model) if way.takes(block)])
+        with placing(model, config), shadowed(config, checkpoint=None), shadowed(model, to=self._load_and_move):
+            blocks = splitting.split(model, config, way, functools.partial(self.initialise, self.engine), self._load)
+        splitting.refuse_backward(blocks)
+        injection.refuse_saving(model, blocks)
+        say(f"{self.name} is split over {config.tensor_parallel.tp_size} GPUs")
+
+    def _initialise_another(self, model: Any, config: Any) -> None:
+        self.initialise(object.__new__(type(self.engine)), model, config)
+
+    def _leave_whole(self) -> None:
+        self._convert_and_load()
+        self._initialise(_apply_injection_policy=nothing)
+
+    def _initialise(self, **steps: Any) -> None:
+        """With these settings, the engine changes no module but through `_apply_injection_policy`."""
+        settings = shadowed(self.config, replace_with_kernel_inject=True, injection_policy=None)
+        with placing(self.model, self.config), settings, shadowed(self.engine, **steps):
+            self.initialise(self.engine, self.model, self.config)
+
+    def _convert_and_load(self, but_for: list[Any] | None = None) -> None:
+        if self.config.dtype and not is_quantized(self.model):
+            convert(self.model, self.config.dtype)
+        later, now = checkpoint.within(but_for or [], self.unloaded)
+        checkpoint.load(now)
+        self.unloaded = later
+
+    def _load(self, module: Any) -> None:
+        now, self.unloaded = checkpoint.within([module], self.unloaded)
+        checkpoint.load(now)
+
+    def _load_and_move(self, device: Any) -> None:
+        """AutoTP may have passed over some blocks."""
+        self._load(self.model)
+        type(self.model).to(self.model, device)

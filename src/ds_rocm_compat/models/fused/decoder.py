@@ -1,0 +1,207 @@
+"""Runs a decoder's steps on the kernels. Every address of a call's own tensors is checked here."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Container, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..precision import DTYPES
+from ..unsupported import require
+from .abi import abi_of, launch_on, stream_of
+from .blas import Matmuls, WeightsOf
+from .packing import Packer
+from .prefill import PrefillAttention
+from .spec import Angles, Attention, CacheGroup, Layer, Linear, Norm, Rope
+
+GEMV_ROWS = 4  # the sequences that one read of the weights serves
+# Up to this many reads of a weight in a layer, our GEMV takes less time than the host needs to start torch's matmuls.
+MOST_READS = 64_000_000
+# In a prompt's widest tensor. We hold more for each token than the model does, which would show in a longer prompt.
+MOST_PROMPT_ELEMENTS = 1 << 27
+
+
+class Inputs(NamedTuple):
+    """Several tokens must fit the layers' windows, together with the past ones."""
+
+    hidden: Tensor  # [batch, tokens, width]
+    cache: Sequence[CacheGroup]  # the slots from each group's `end` on are written
+    past_tokens: int
+    weights_of: WeightsOf
+    ropes: Sequence[Rope] = ()
+    mask: Tensor | None = None  # [batch, past and new tokens]
+    autocast: torch.dtype | None = None
+
+
+class Trace(NamedTuple):
+    """Some rows of the residual stream, counted over all sequences' new tokens, after each branch."""
+
+    rows: Sequence[int]
+    states: Tensor  # [branches, rows, width], in fp32
+
+
+class Decoder:
+    """It holds addresses and no tensors. The caller makes a new one when a weight moves."""
+
+    def __init__(self, kernels: ModuleType, layers: Sequence[Layer], final_norm: Norm | None = None) -> None:
+        linears = [step for layer in layers for step in layer if isinstance(step, Linear)]
+        attentions = [step for layer in layers for step in layer if isinstance(step, Attention)]
+        lead = linears[0].parts[0].weight
+        require(lead.is_cuda, f"its weights are on the device {lead.device}; call `.cuda()`")
+        require(lead.dtype in DTYPES, f"its weights are {lead.dtype}; use float16, bfloat16 or float32")
+        self.kernels, self._abi = kernels, abi_of(kernels)
+        self.device, self.dtype, self.width = lead.device, lead.dtype, linears[0].inputs
+        self._has_final_norm = bool(final_norm and final_norm.gain.dtype == self.dtype)
+        packer = Packer(self._abi, self.device, self.dtype, self.width)
+        self._steps = packer.pack(layers, final_norm if self._has_final_norm else None)
+        require(len({(step.heads, step.head_size) for step in attentions}) == 1, "its layers differ in their heads")
+        self.cache_shapes = [(step.kv_heads, step.head_size) for step in attentions]
+        alignment, size = self._abi.constants["kHeadAlignment"], attentions[0].head_size
+        self.padded_head_size: int = size + -size % alignment
+        self._scoring = [(step.scale, step.soft_cap) for step in attentions]
+        # For each step: its layer, its place there, and whether it takes the attention's result.
+        self._places = [
+            (index, place, isinstance(layer[place - 1], Attention))
+            for index, layer in enumerate(layers)
+            for place in range(len(layer))
+        ]
+        self._head_count = attentions[0].heads
+        self._widest_input = max(linear.inputs for linear in linears)
+        self.most_prompt_rows = MOST_PROMPT_ELEMENTS // max(linear.outputs for linear in linears)
+        weights = sum(part.weight.numel() for linear in linears for part in linear.parts)
+        self.weight_bytes = weights * lead.element_size()
+        self.largest_gemv_batch = GEMV_ROWS * max(1, MOST_READS * len(layers) // weights)
+
+    def norms_the_result(self, autocast: torch.dtype | None) -> bool:
+        """Under autocast, the dtype of a norm's result is torch's to choose."""
+        return self._has_final_norm and not autocast
+
+    def uses_blas(self, batch: int, tokens: int) -> bool:
+        return tokens > 1 or batch > self.largest_gemv_batch
+
+    def variants(self, batch: int, tokens: int, past_tokens: int) -> int:
+        """Calls with the same number run the same kernels."""
+        return int(self.kernels.variants(self._call(batch, tokens, past_tokens)))
+
+    def run(self, inputs: Inputs, every_layer: bool = False, trace: Trace | None = None) -> list[Tensor]:
+        """The hidden state after the last layer, or after every one. The last is normed if `norms_the_result`."""
+        abi, (batch, tokens), layers = self._abi, inputs.hidden.shape[:2], len(self.cache_shapes)
+        hidden = self._argument(inputs.hidden, (batch, tokens, self.width))
+        dtype = torch.promote_types(hidden.dtype, inputs.autocast) if inputs.autocast else hidden.dtype
+        # Each has its own memory, so that an app can keep one and drop the others.
+        outputs = [torch.empty_like(hidden, dtype=dtype) for _ in range(layers if every_layer else 1)]
+        addresses = (ctypes.c_void_p * layers)()
+        addresses[-len(outputs) :] = [output.data_ptr() for output in outputs]
+        groups = (abi.CacheGroup * len(inputs.cache))(*map(self._group, inputs.cache))
+        held: list[Tensor] = []  # until the kernels that read them have been launched
+
+        call = self._call(batch, tokens, inputs.past_tokens)
+        call.step_count += self.norms_the_result(inputs.autocast)
+        call.input = abi.Array(data=hidden.data_ptr(), type=abi.types[hidden.dtype])
+        call.outputs, call.output_type = ctypes.addressof(addresses), abi.types[dtype]
+        call.cache, call.stream = ctypes.addressof(groups), stream_of(self.device)
+        for index, rope in enumerate(inputs.ropes):
+            call.ropes[index] = self._rope(rope, batch, tokens, held)
+        if inputs.mask is not None:
+            call.mask = self._mask(inputs.mask, (batch, inputs.past_tokens + tokens), held)
+        if trace:
+            rows = (ctypes.c_int * len(trace.rows))(*trace.rows)
+            call.trace = abi.Trace(rows=ctypes.addressof(rows), count=len(rows), out=trace.states.data_ptr())
+        scratch = torch.empty(self.kernels.scratch_floats(call), dtype=torch.float32, device=self.device)
+        call.scratch = scratch.data_ptr()
+        matmuls = self._matmuls(call, inputs) if call.uses_blas else None
+        launch_on(self.device, self.kernels.step, call, matmuls)
+        return outputs
+
+    def _call(self, batch: int, tokens: int, past_tokens: int) -> Any:
+        return self._abi.Call(
+            steps=ctypes.addressof(self._steps),
+            step_count=len(self._places),
+            width=self.width,
+            batch=batch,
+            tokens=tokens,
+            past_tokens=past_tokens,
+            uses_blas=self.uses_blas(batch, tokens),
+        )
+
+    def _group(self, group: CacheGroup) -> Any:
+        buffer, begin, end = group
+        tensors, _, _, slots, _ = buffer.shape
+        return self._abi.CacheGroup(
+            data=buffer.data_ptr(),
+            type=self._abi.types[buffer.dtype],
+            layers=tensors // 2,
+            capacity=slots,
+            begin=begin,
+            end=end,
+        )
+
+    def _rope(self, rope: Rope, batch: int, tokens: int, held: list[Tensor]) -> Any:
+        abi, sequences = self._abi, rope[-1].shape[0]
+        size = rope.cos.shape[-1] if isinstance(rope, Angles) else 2 * rope.frequencies.shape[0]
+        fits = sequences in (1, batch) and size % 2 == 0 and size <= self.cache_shapes[0][1]
+        require(fits, "its rotary embedding has an unexpected shape")
+        has_each_row = sequences * tokens > 1  # else one serves all
+        copies = batch // sequences if has_each_row else 1
+        if isinstance(rope, Angles):
+            require(rope.cos.dtype in DTYPES, f"its rotary embedding is {rope.cos.dtype}")
+            cos, sin = (self._repeated(part, (sequences, tokens, size), rope.cos.dtype, copies) for part in rope)
+            held += cos, sin
+            angles = abi.Rotary(
+                cos=cos.data_ptr(),
+                sin=sin.data_ptr(),
+                type=abi.types[cos.dtype],
+                size=size,
+                batch_stride=size * has_each_row,
+            )
+            return abi.Rope(angles=angles)
+        values = self._argument(rope.frequencies, (size // 2,))
+        positions = self._repeated(rope.positions, (sequences, tokens), torch.int64, copies)
+        held += values, positions
+        frequencies = abi.Frequencies(
+            frequencies=abi.Array(data=values.data_ptr(), type=abi.types[values.dtype]),
+            size=size,
+            scale=rope.scale,
+            positions=positions.data_ptr(),
+            position_stride=has_each_row,
+        )
+        return abi.Rope(frequencies=frequencies)
+
+    def _mask(self, mask: Tensor, shape: tuple[int, int], held: list[Tensor]) -> Any:
+        require(mask.shape == shape, "attention_mask does not cover just the cached tokens and the new ones")
+        require(mask.device == self.device, "attention_mask is on another device than the model")
+        if mask.dtype not in (torch.int64, torch.bool) or mask.stride(1) != 1:
+            held.append(mask := mask.bool().contiguous())
+        return self._abi.Mask(data=mask.data_ptr(), element_size=mask.element_size(), batch_stride=mask.stride(0))
+
+    def _matmuls(self, call: Any, inputs: Inputs) -> Matmuls:
+        rows, attention = call.batch * call.tokens, None
+        room = torch.empty(rows * self._widest_input, dtype=inputs.autocast or self.dtype, device=self.device)
+        call.operand = self._abi.Array(data=room.data_ptr(), type=self._abi.types[room.dtype])
+        if call.tokens > 1:
+            cached = [
+                tensor
+                for buffer, begin, end in inputs.cache
+                for tensor in buffer[..., begin : end + call.tokens, :].unbind()
+            ]
+            queries = (
+                cached[0].new_empty((call.batch, call.tokens, self._head_count, self.padded_head_size)).transpose(1, 2)
+            )
+            attention = PrefillAttention(queries, cached, self.cache_shapes[0][1], self._scoring, inputs.mask)
+            call.queries = queries.data_ptr()
+        return Matmuls(self._abi, room, rows, self._places, inputs.weights_of, attention)
+
+    def _repeated(self, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, copies: int) -> Tensor:
+        tensor = self._argument(tensor, shape, (dtype,))
+        return torch.cat([tensor] * copies) if copies > 1 else tensor
+
+    def _argument(self, tensor: Tensor, shape: tuple[int, ...], dtypes: Container[torch.dtype] = DTYPES) -> Tensor:
+        fits = type(tensor) is Tensor and tensor.shape == shape and tensor.device == self.device
+        require(
+            fits and tensor.dtype in dtypes, "the embeddings or positions have an unexpected shape, dtype or device"
+        )
+        return tensor.contiguous()

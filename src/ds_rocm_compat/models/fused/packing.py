@@ -1,0 +1,117 @@
+"""Turns a decoder's steps into the structs that C++ walks. Every address of a weight is checked here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..unsupported import require
+from .spec import AddNorm, Attention, Layer, Linear, Norm, Step
+
+MOST_OUTPUTS = 1 << 17  # keeps a launch's grid within bounds
+MISFIT = "the shapes of its weights do not fit together"
+
+
+class Packer:
+    def __init__(self, abi: SimpleNamespace, device: torch.device, dtype: torch.dtype, width: int) -> None:
+        self._abi, self._device, self._dtype, self._width = abi, device, dtype, width
+        self._type = abi.types[dtype]
+
+    def pack(self, layers: Sequence[Layer], final_norm: Norm | None) -> Any:
+        """As an array of steps."""
+        steps = []
+        for index, layer in enumerate(layers):
+            self._require_fit(layer)
+            for step in layer:
+                steps.append(self._step(step))
+                steps[-1].layer, steps[-1].adds_to_residual = index, step.adds_to_residual
+            steps[-1].ends_layer = True
+        if final_norm:
+            steps.append(self._step(AddNorm(final_norm)))
+            steps[-1].layer, steps[-1].ends_layer = len(layers) - 1, True
+        return (self._abi.Step * len(steps))(*steps)
+
+    def _require_fit(self, layer: Layer) -> None:
+        width = self._width
+        for step in layer:
+            if isinstance(step, Linear):
+                require(step.inputs == width, MISFIT)
+                width = step.outputs
+            elif isinstance(step, Attention):
+                require(step.kv_heads > 0 and step.heads % step.kv_heads == 0, MISFIT)
+                require((step.heads + 2 * step.kv_heads) * step.head_size == width, MISFIT)
+                width = step.heads * step.head_size
+            require(not step.adds_to_residual or width == self._width, MISFIT)
+
+    def _step(self, step: Step) -> Any:
+        abi = self._abi
+        if isinstance(step, Linear):
+            return abi.Step(kind=abi.constants["StepKind::Linear"], linear=self._linear(step))
+        if isinstance(step, Attention):
+            return abi.Step(kind=abi.constants["StepKind::Attention"], attention=self._attention(step))
+        norm = abi.Linear(type=self._type, norm=self._norm(step.norm, self._width), inputs=self._width)
+        return abi.Step(kind=abi.constants["StepKind::Norm"], linear=norm)
+
+    def _linear(self, linear: Linear) -> Any:
+        require(0 < linear.outputs <= MOST_OUTPUTS, f"a linear layer has more than {MOST_OUTPUTS} outputs, or none")
+        inputs_first = len(linear.parts) == 1 and not linear.parts[0].weight.is_contiguous()
+        parts = []
+        for part in linear.parts:
+            outputs = linear.outputs if linear.gated else len(part.weight)
+            weight, shape = part.weight, (outputs, linear.inputs)
+            address = self._address(weight.t(), *shape[::-1]) if inputs_first else self._address(weight, *shape)
+            parts.append(self._abi.Matrix(weight=address, bias=self._address(part.bias, outputs), outputs=outputs))
+        return self._abi.Linear(
+            type=self._type,
+            norm=self._norm(linear.norm, linear.inputs),
+            parts=tuple(parts),
+            inputs=linear.inputs,
+            inputs_first=inputs_first,
+            activation=self._abi.constants[f"Activation::{linear.activation.value}"],
+            gated=linear.gated,
+        )
+
+    def _attention(self, attention: Attention) -> Any:
+        largest = self._abi.constants["kLargestHead"]
+        require(attention.head_size <= largest, f"its attention heads are larger than {largest}")
+        head_norms = attention.query_norm, attention.key_norm
+        require(not any(norm and norm.centred for norm in head_norms), "it has a layer norm over each head")
+        heads = self._abi.Heads(
+            queries=attention.heads,
+            keys=attention.kv_heads,
+            size=attention.head_size,
+            scale=attention.scale,
+            norm_type=self._type,
+            query_norm=self._norm(attention.query_norm, attention.head_size),
+            key_norm=self._norm(attention.key_norm, attention.head_size),
+            soft_cap=attention.soft_cap,
+        )
+        return self._abi.AttentionStep(heads=heads, window=attention.window, rope=attention.rope)
+
+    def _norm(self, norm: Norm | None, width: int) -> Any:
+        if not norm:
+            return self._abi.Norm()
+        return self._abi.Norm(
+            gain=self._address(norm.gain, width),
+            shift=self._address(norm.shift, width),
+            epsilon=norm.epsilon,
+            centred=norm.centred,
+            gain_offset=norm.gain_offset,
+        )
+
+    def _address(self, tensor: Tensor | None, *shape: int) -> int:
+        if tensor is None:
+            return 0
+        require(tensor.device == self._device, "its layers are on several devices; move the model to one GPU")
+        require(tensor.dtype == self._dtype, "its layers have weights of several dtypes; convert the model to one")
+        require(
+            tensor.layout == torch.strided and tensor.untyped_storage().nbytes(),
+            "a weight is sparse, or has been freed",
+        )
+        require(tensor.shape == shape, MISFIT)
+        require(tensor.is_contiguous(), "a weight is not contiguous; replace it with its `.contiguous()`")
+        return int(tensor.data_ptr())

@@ -1,0 +1,1 @@
+"""What differs between releases of transformers, and whether a model runs that library's own code."""
