@@ -68,7 +68,7 @@ inline PyObject* describe_abi(PyObject*)
     CONSTANT(Activation::None), CONSTANT(Activation::Relu), CONSTANT(Activation::Gelu), CONSTANT(Activation::GeluTanh),
         CONSTANT(Activation::Silu);
     CONSTANT(StepKind::Linear), CONSTANT(StepKind::Attention), CONSTANT(StepKind::Norm);
-    CONSTANT(kLargestHead), CONSTANT(kHeadAlignment), CONSTANT(kLargestTop);
+    CONSTANT(kLargestHead), CONSTANT(kHeadAlignment), CONSTANT(kLargestTop), CONSTANT(kKeysOfOneVariant);
     return Py_BuildValue("OO", structs.get(), constants.get());
 }
 

@@ -56,13 +56,20 @@ private:
 
     void add(const void* address) { add(reinterpret_cast<uint64_t>(address)); }
 
+    // False unless it is a dict with items.
+    bool visit_table(PyObject* dict)
+    {
+        visit(dict);
+        if (!dict || !PyDict_Check(dict) || !PyDict_GET_SIZE(dict)) return false;
+        const auto& parts = *reinterpret_cast<PyDictObject*>(dict);
+        visit(parts.ma_values ? static_cast<const void*>(parts.ma_values) : parts.ma_keys, 2 + PyDict_GET_SIZE(dict) / 4);
+        return true;
+    }
+
     template <typename Body> void each(PyObject* dict, Body body)
     {
         PyObject *key, *item;
-        visit(dict);
-        if (!dict || !PyDict_Check(dict) || !PyDict_GET_SIZE(dict)) return;
-        const auto& parts = *reinterpret_cast<PyDictObject*>(dict);
-        visit(parts.ma_values ? static_cast<const void*>(parts.ma_values) : parts.ma_keys, 2 + PyDict_GET_SIZE(dict) / 4);
+        if (!visit_table(dict)) return;
         for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &item);) body(key, item);
     }
 
@@ -76,7 +83,7 @@ private:
         if (module == Py_None || depth > kDeepest) return;
         const Owned attributes = owned(PyObject_GenericGetDict(module, nullptr));
         const auto table = [&](PyObject* key) { return PyDict_GetItemWithError(attributes.get(), key); };
-        each(attributes.get(), [&](PyObject*, PyObject* item) { add(item); });
+        add_attributes(attributes.get());
         for (PyObject* kind : hooks) each(table(kind), [&](PyObject* handle, PyObject*) { add(PyObject_Hash(handle)); });
         each(table(parameters), [&](PyObject*, PyObject* item) { add_tensor(item); });
         each(table(buffers), [&](PyObject*, PyObject* item) {
@@ -84,6 +91,19 @@ private:
             if (tensor && tensor->version_counter().enabled()) add(tensor->version_counter().current_version());
         });
         each(table(children), [&](PyObject*, PyObject* item) { add_module(item, depth + 1); });
+    }
+
+    void add_attributes(PyObject* dict)
+    {
+#if PY_VERSION_HEX < 0x030d0000  // up to here a dict counts its own changes, and reading it would take most of our time
+        visit_table(dict);
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+        add(reinterpret_cast<PyDictObject*>(dict)->ma_version_tag);
+#pragma GCC diagnostic pop
+#else
+        each(dict, [&](PyObject*, PyObject* item) { add(item); });
+#endif
     }
 
     // Null unless it has plain memory.

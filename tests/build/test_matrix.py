@@ -123,7 +123,7 @@ def test_the_fused_kernels_use_no_scratch_and_load_16_bytes_at_a_time(stack):
         for name, code in instructions(library).items()
         if re.search(r"product_\w+<.*, [48], (1|4|true)|attend_", name)
     }
-    assert len(hot) == 18
+    assert len(hot) == 24
     for name, code in hot.items():
         assert code.count("global_load_dwordx4") + code.count("global_load_b128") >= 4, name
         assert not [instruction for instruction in code if instruction.startswith("flat_")], name

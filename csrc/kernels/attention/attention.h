@@ -126,6 +126,8 @@ struct Prompt {
 };
 void place_prompt(const Attention& attention, const Prompt& prompt, Stream stream);
 
+// The variant depends on the number of keys only in steps of this many.
+constexpr int kKeysOfOneVariant = 32;
 struct AttentionVariant {
     bool splits_keys, groups_heads;
 };

@@ -35,7 +35,7 @@ DS_INLINE void prepare_head(const Attention& a, int token, bool is_query, bool i
     for (int i = first; i < a.heads.padded_size(); i += lanes * N) {
         float values[N] = {};
         if (i < size) get_normed(i, values);
-        if ((is_query || is_key) && i < a.rotary.size) {
+        if (a.rotary.cos && (is_query || is_key) && i < a.rotary.size) {
             const int64_t angle = int64_t(token) * a.rotary.batch_stride + i;
             float partners[N], cosines[N], sines[N];
             get_normed(i < half ? i + half : i - half, partners);
@@ -47,7 +47,7 @@ DS_INLINE void prepare_head(const Attention& a, int token, bool is_query, bool i
     }
 }
 
-template <typename T> struct FusedText : attention::FlatText<Attention, T, float> {
+template <typename T, bool kCapsScores = false> struct FusedText : attention::FlatText<Attention, T, float> {
     using Sight = int64_t;  // not yet compared with 0, so that nothing waits for the load
     float soft_cap;
 
@@ -66,7 +66,7 @@ template <typename T> struct FusedText : attention::FlatText<Attention, T, float
 
     DS_INLINE float logit(float score, Sight sight) const
     {
-        if (soft_cap) score = soft_cap * (1 - 2 / (__expf(2 * score / soft_cap) + 1));  // tanh
+        if (kCapsScores) score = soft_cap * (1 - __fdividef(2, __expf(__fdividef(2 * score, soft_cap)) + 1));  // tanh
         return sight ? score : -INFINITY;
     }
 
@@ -132,6 +132,7 @@ void place_prompt(const Attention& a, const Prompt& p, Stream stream)
 
 AttentionVariant attention_variant(const Attention& a)
 {
+    static_assert(attention::kThreads / (kLargestHead / attention::kSlice) * attention::kDeepest == kKeysOfOneVariant);
     const attention::Plan plan = attention::flat_plan(a);
     return {plan.splits > 1, plan.groups(a.heads, a.batch)};
 }
@@ -141,8 +142,10 @@ void attend(const Attention& a, Stream stream)
     using namespace attention;
     const Plan plan = flat_plan(a);
     dispatch(a.cache.type, [&](auto element) {
-        using Text = FusedText<decltype(element)>;
-        (plan.groups(a.heads, a.batch) ? launch<Text, kGroup> : launch<Text, 1>)(a, plan, stream);
+        using Plain = FusedText<decltype(element)>;
+        using Capped = FusedText<decltype(element), true>;
+        if (a.heads.soft_cap) (plan.groups(a.heads, a.batch) ? launch<Capped, kGroup> : launch<Capped, 1>)(a, plan, stream);
+        else (plan.groups(a.heads, a.batch) ? launch<Plain, kGroup> : launch<Plain, 1>)(a, plan, stream);
     });
 }
 

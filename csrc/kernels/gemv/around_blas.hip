@@ -19,7 +19,7 @@ template <int N> __global__ __launch_bounds__(kThreads) void normalise_rows(Prod
             read(linear.norm.gain, linear.type, k, gains);
             if (linear.norm.shift) read(linear.norm.shift, linear.type, k, shifts);
 #pragma unroll
-            for (int i = 0; i < N; i++) values[i] = inputs.normalised(0, values[i], gains[i], shifts[i]);
+            for (int i = 0; i < N; i++) values[i] = inputs.normalised(0, values[i], gains[i] + linear.norm.gain_offset, shifts[i]);
         }
         const int64_t index = int64_t(blockIdx.x) * linear.inputs + k;
         if (p.accumulate) {

@@ -82,7 +82,7 @@ template <typename X, typename Row, int R> __global__ __launch_bounds__(kThreads
             if (gains) {
 #pragma unroll
                 for (int i = 0; i < R * S; i++)
-                    x[i / S][i % S] = inputs.normalised(i / S, x[i / S][i % S], gain[u][i % S], shift[u][i % S]);
+                    x[i / S][i % S] = inputs.normalised(i / S, x[i / S][i % S], gain[u][i % S] + linear.norm.gain_offset, shift[u][i % S]);
             }
 #pragma unroll
             for (int i = 0; i < R * kRows; i++) {

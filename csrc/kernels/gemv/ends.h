@@ -12,9 +12,9 @@ constexpr int kTexts = 4;  // that one block serves, where the batch is above 1
 // The inputs of R texts, from `first` on. Past the end of the batch, the last one repeats.
 template <typename X, int R> struct Inputs {
     const X* rows[R];
-    float mean[R], scale[R], gain_offset;
+    float mean[R], scale[R];
 
-    DS_INLINE Inputs(const Product& p, int first) : gain_offset(p.linear.norm.gain_offset)
+    DS_INLINE Inputs(const Product& p, int first)
     {
 #pragma unroll
         for (int r = 0; r < R; r++) {
@@ -43,10 +43,7 @@ template <typename X, int R> struct Inputs {
         for (int r = 0; r < R; r++) scale[r] = rsqrtf(squares[r] * share + linear.norm.epsilon);
     }
 
-    DS_INLINE float normalised(int r, float x, float gain, float shift) const
-    {
-        return (x - mean[r]) * scale[r] * (gain + gain_offset) + shift;
-    }
+    DS_INLINE float normalised(int r, float x, float gain, float shift) const { return (x - mean[r]) * scale[r] * gain + shift; }
 
 private:
     template <int kThreads, typename Visit> DS_INLINE void each(int width, Visit visit) const

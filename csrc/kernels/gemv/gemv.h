@@ -25,7 +25,7 @@ struct Linear {
     Norm norm;
     Matrix parts[3];
     int inputs;
-    int inputs_first;  // one part, laid out [inputs, outputs]
+    int inputs_first;  // one part, laid out [inputs, outputs], and no gain_offset
     Activation activation;
     int gated;
     const void *last_words, *scales;  // of FP6 weights: see fp6.h

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..hf.interface import leaves_embeddings_unscaled, make_output, parameter_names
 from ..hf.kv_cache import KVCache, new_cache, tokens_in, with_layers
-from ..unsupported import require
+from ..unsupported import Unsupported, require
 from . import kv_buffers, reader, self_check
 from .decoder import Decoder, Inputs
 from .snapshot import Snapshot
@@ -72,7 +72,8 @@ class Call:
         has_hooks = _every_module._global_forward_hooks or _every_module._global_forward_pre_hooks
         require(not has_hooks, "a forward hook is registered for all modules; remove it")
         others = [name for name in given.keys() - SUPPORTED if given[name] is not False or name != "output_attentions"]
-        require(not others, f"the kernels do not support the argument {others and others[0]}; leave it out")
+        if others:
+            raise Unsupported(f"the kernels do not support the argument {others[0]}; leave it out")
         attentions = given.get("output_attentions", config.get("output_attentions", config.get("_output_attentions")))
         require(not attentions, "its config sets output_attentions; turn that off")
         require(given.get("use_cache", config.get("use_cache")) is True, "the KV cache is off; pass `use_cache=True`")
@@ -153,10 +154,9 @@ class Call:
         )
 
     def _embed(self) -> tuple[Tensor, list[Rope]]:
-        """With the model's own modules, which apps replace."""
         body, family, given, length = self.body, self.family, self.given, self.past_tokens + self.tokens
         hidden = (
-            given["inputs_embeds"] if "inputs_embeds" in given else getattr(body, family.embedding)(given["input_ids"])
+            given["inputs_embeds"] if "inputs_embeds" in given else self._look_up(family.embedding, given["input_ids"])
         )
         if leaves_embeddings_unscaled(body):
             hidden = hidden * torch.tensor(body.config.hidden_size**0.5, dtype=hidden.dtype, device="cpu")
@@ -170,10 +170,16 @@ class Call:
         )
         if not family.position_embedding:
             return hidden, [rope.at(body, hidden, positions, length, self.autocast) for rope in self.snapshot.ropes]
-        hidden = hidden + getattr(body, family.position_embedding)(positions)
+        hidden = hidden + self._look_up(family.position_embedding, positions)
         if "token_type_ids" in given:
-            hidden = hidden + getattr(body, family.embedding)(given["token_type_ids"].view(-1, self.tokens))
+            hidden = hidden + self._look_up(family.embedding, given["token_type_ids"].view(-1, self.tokens))
         return (hidden if self.snapshot.skips_dropout else getattr(body, family.embedding_dropout)(hidden)), []
+
+    def _look_up(self, embedding: str, indices: Tensor) -> Tensor:
+        """Apps replace these modules. For a plain one, the call would take longer than its kernel."""
+        if embedding in self.snapshot.plain_embeddings:
+            return torch.embedding(self.body._modules[embedding]._parameters["weight"], indices)
+        return getattr(self.body, embedding)(indices)
 
     def _weights_of(self, layer: int, place: int) -> Any:
         step: Any = self.family.steps[place]

@@ -70,6 +70,7 @@ class Decoder:
             for place in range(len(layer))
         ]
         self._head_count = attentions[0].heads
+        self._variants: dict[tuple[int, bool, int], int] = {}
         self._widest_input = max(linear.inputs for linear in linears)
         self.most_prompt_rows = MOST_PROMPT_ELEMENTS // max(linear.outputs for linear in linears)
         weights = sum(part.weight.numel() for linear in linears for part in linear.parts)
@@ -85,7 +86,11 @@ class Decoder:
 
     def variants(self, batch: int, tokens: int, past_tokens: int) -> int:
         """Calls with the same number run the same kernels."""
-        return int(self.kernels.variants(self._call(batch, tokens, past_tokens)))
+        # A sequence keeps its kernels for many tokens, and asking would delay each token's first launch.
+        key = batch, tokens > 1, -(-past_tokens // self._abi.constants["kKeysOfOneVariant"])
+        if key not in self._variants:
+            self._variants[key] = self.kernels.variants(self._call(batch, tokens, past_tokens))
+        return self._variants[key]
 
     def run(self, inputs: Inputs, every_layer: bool = False, trace: Trace | None = None) -> list[Tensor]:
         """The hidden state after the last layer, or after every one. The last is normed if `norms_the_result`."""

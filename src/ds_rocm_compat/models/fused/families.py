@@ -51,6 +51,10 @@ class Family:
     has_layer_types: bool = False  # which say where attention has a sliding window
 
     @property
+    def embeddings(self) -> tuple[str, str]:
+        return self.embedding, self.position_embedding
+
+    @property
     def attention(self) -> str:
         return next(step.path for step in self.steps if isinstance(step, AttentionAt))
 

@@ -98,10 +98,10 @@ class FusedForward(BoundMethod):
             if snapshot:
                 call.check(snapshot)
                 kind = _kind_of(call)
+                if form := self._verdicts.get(kind):
+                    return call.run(form)
                 if kind not in self._verdicts:
                     return self._self_check(call, kind, lambda: own(*args, **kwargs))
-                if form := self._verdicts[kind]:
-                    return call.run(form)
         except Unsupported as reason:
             if tokens == 1:  # a prompt loses little
                 self.announce(str(reason))

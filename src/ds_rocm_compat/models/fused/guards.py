@@ -32,6 +32,10 @@ def is_unchanged(module: Any, classes: Collection[str], code: ReachedCode) -> bo
     )
 
 
+def is_plain_embedding(module: Any, code: ReachedCode) -> bool:
+    return is_unchanged(module, ["Embedding"], code) and module.max_norm is None and "weight" in module._parameters
+
+
 def require_known_body(family: Family, body: Any, code: ReachedCode) -> None:
     blocks, config = body._modules[family.blocks], body.config
     require(is_readable(family), "the kernels need transformers {}.{} or later for this family".format(*family.since))

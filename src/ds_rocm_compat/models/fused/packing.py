@@ -13,6 +13,7 @@ from ..unsupported import require
 from .spec import AddNorm, Attention, Layer, Linear, Norm, Step
 
 MOST_OUTPUTS = 1 << 17  # keeps a launch's grid within bounds
+NOT_CONTIGUOUS = "a weight is not contiguous; replace it with its `.contiguous()`"
 MISFIT = "the shapes of its weights do not fit together"
 
 
@@ -59,6 +60,7 @@ class Packer:
     def _linear(self, linear: Linear) -> Any:
         require(0 < linear.outputs <= MOST_OUTPUTS, f"a linear layer has more than {MOST_OUTPUTS} outputs, or none")
         inputs_first = len(linear.parts) == 1 and not linear.parts[0].weight.is_contiguous()
+        require(not (inputs_first and linear.norm and linear.norm.gain_offset), NOT_CONTIGUOUS)
         parts = []
         for part in linear.parts:
             outputs = linear.outputs if linear.gated else len(part.weight)
@@ -113,5 +115,5 @@ class Packer:
             "a weight is sparse, or has been freed",
         )
         require(tensor.shape == shape, MISFIT)
-        require(tensor.is_contiguous(), "a weight is not contiguous; replace it with its `.contiguous()`")
+        require(tensor.is_contiguous(), NOT_CONTIGUOUS)
         return int(tensor.data_ptr())

@@ -26,11 +26,12 @@ class BodyRope(NamedTuple):
     is_fixed: bool
 
     def at(self, body: Any, hidden: Tensor, positions: Tensor, length: int, autocast: torch.dtype | None) -> Rope:
-        module, prefix = getattr(body, self.name), self.layer_type and f"{self.layer_type}_"
         if self.is_fixed and positions.dtype == torch.int64:
+            module, prefix = body._modules[self.name], self.layer_type and f"{self.layer_type}_"
             return Frequencies(
-                getattr(module, f"{prefix}inv_freq"), getattr(module, f"{prefix}attention_scaling"), positions
+                module._buffers[f"{prefix}inv_freq"], vars(module)[f"{prefix}attention_scaling"], positions
             )
+        module = getattr(body, self.name)
         return Angles(*(module(hidden, positions, self.layer_type) if self.layer_type else module(hidden, positions)))
 
 
@@ -77,7 +78,10 @@ def _body_rope(family: Family, body: Any, name: str, layer_type: str, code: Reac
     if not is_unchanged(module, [f"{family.prefix}RotaryEmbedding"], code):
         return BodyRope(name, layer_type, is_fixed=False)
     kind = vars(module).get("rope_type")
-    return BodyRope(name, layer_type, (kind[layer_type] if isinstance(kind, dict) else kind) in FIXED_ROPES)
+    has_buffer = f"{layer_type}_inv_freq".lstrip("_") in module._buffers
+    return BodyRope(
+        name, layer_type, has_buffer and (kind[layer_type] if isinstance(kind, dict) else kind) in FIXED_ROPES
+    )
 
 
 def _agree(first: Any, other: Any) -> bool:

@@ -33,7 +33,7 @@ class Snapshot:
     def __init__(self, kernels: ModuleType, family: Family, body: Any) -> None:
         self._kernels, self.family = kernels, family
         self._code = code = ReachedCode(attention_implementation(body.config))
-        self._watched = [family.blocks, family.final_norm, family.embedding_dropout, *ROPE_MODULES]
+        self._watched = [family.blocks, family.final_norm, *family.embeddings, family.embedding_dropout, *ROPE_MODULES]
         self.decoder: Decoder | None = None
         self.rejection, self.design = "", 0
         try:
@@ -71,6 +71,9 @@ class Snapshot:
         self.ropes, self._rope_indices = read_ropes(family, body, self._code)
         dropout = body._modules.get(family.embedding_dropout)
         self.skips_dropout = guards.is_unchanged(dropout, ["Dropout"], self._code) and not dropout.training
+        self.plain_embeddings = {
+            name for name in family.embeddings if guards.is_plain_embedding(body._modules.get(name), self._code)
+        }
         self.supports_prompts = guards.attends_plainly(family, body)
         # We call a rotary module that is not fixed, whatever becomes of it. It may change at every token.
         unfixed = {rope.name for rope in self.ropes if isinstance(rope, BodyRope) and not rope.is_fixed}

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..unsupported import require
+from ..unsupported import Unsupported, require
 from .library_code import CACHE_METHODS
 
 _DYNAMIC_CACHE = "transformers.cache_utils", "DynamicCache"
@@ -28,7 +28,8 @@ def tokens_in(past: Any) -> int:
     if past is None or type(past) in (tuple, list):
         keys: Any = past[0][0] if past and past[0] else None
         return int(keys.shape[2]) if type(keys) is Tensor and keys.dim() == 4 else 0
-    require(is_dynamic(past), f"its KV cache is a {type(past).__name__}; {_USE_DYNAMIC}")
+    if not is_dynamic(past):
+        raise Unsupported(f"its KV cache is a {type(past).__name__}; {_USE_DYNAMIC}")
     require(CACHE_METHODS.isdisjoint(vars(past)), _PATCHED)
     return int(past.get_seq_length())
 
@@ -74,7 +75,7 @@ class KVCache:
             kinds = {kind.__name__ for kind in set(map(type, layers))}
             is_plain = kinds <= _LAYER_TYPES and not state.get("offloading") and not state.get("cache_processor")
             require(is_plain, f"its KV cache is offloaded, or has special layers; {_USE_DYNAMIC}")
-            require(all(map(CACHE_METHODS.isdisjoint, map(vars, layers))), _PATCHED)
+            require(CACHE_METHODS.isdisjoint(set().union(*map(vars, layers))), _PATCHED)
             self.tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
             self._sliding = [layer for layer in layers if layer.is_sliding] if kinds != {"DynamicLayer"} else []
         self.limits = [None] * (len(self.tensors) // 2)

@@ -96,17 +96,18 @@ class ReachedCode:
         self._implementation = implementation
         self._owners: list[Any] = []
         self._attributes: list[str] = []
-        self._tables: list[Mapping[str, Any]] = []
+        self._tables: dict[int, Mapping[str, Any]] = {}
         self._replaced: dict[type, list[str]] = {}
 
     def functions(self) -> list[Any]:
         """As they are now. This is quick enough for each token."""
-        entries = [table.get(self._implementation) for table in self._tables]
+        entries = [table.get(self._implementation) for table in self._tables.values()]
         return [*map(getattr, self._owners, self._attributes, itertools.repeat(None)), *entries]
 
     def watch(self, owner: Any, name: str) -> None:
-        self._owners.append(owner)
-        self._attributes.append(name)
+        if (owner, name) not in zip(self._owners, self._attributes):
+            self._owners.append(owner)
+            self._attributes.append(name)
 
     def replaced_in(self, kind: type, methods: Collection[str] = ("__call__", "forward")) -> list[str]:
         """Adds a class, and names the functions that it reaches and that are an app's."""
@@ -127,7 +128,7 @@ class ReachedCode:
         seen.add((id(owner), name))
         value, title = getattr(owner, name, None), f"{owner.__name__}.{name}"
         if isinstance(value, Mapping) and name.endswith("ATTENTION_FUNCTIONS"):
-            self._tables.append(value)
+            self._tables[id(value)] = value
             value, title = value.get(self._implementation), f"the attention function {self._implementation!r}"
         elif not callable(value) or isinstance(value, type) or name.lstrip("_").startswith("is_"):
             return  # apps patch tests such as `is_flash_attn_2_available`, which only choose among the library's paths

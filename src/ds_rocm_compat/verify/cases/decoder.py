@@ -51,7 +51,7 @@ SHAPES = Shapes(
         (32, 32, 3, 1, 100, 5, 70, "qwen"),
         (32, 32, 2, 1, 256, 1, 200, "mistral"),
         (32, 32, 2, 2, 64, 2, 700, "gpt2 padded"),  # split over blocks
-        (32, 32, 14, 2, 128, 4, 400, "qwen"),  # and heads share their reads of the keys
+        *((32, 32, 14, 2, 128, 4, 400, style) for style in ("qwen", "gemma")),  # and heads share their reads
         *((72, 1100, 4, 2, 16, 7, 9, style + BY_TORCH) for style in ("gpt2", "qwen", "gemma")),
         *((64, 136, 4, 2, 16, batch, past, style, 5) for style in PROMPT_STYLES for batch, past in ((1, 0), (3, 4))),
         (50, 37, 9, 3, 6, 2, 0, "qwen", 3),
