@@ -1,4 +1,4 @@
-"""The inference-v2 engine and its kernels, on an NVIDIA GPU. See docs/speed.md."""
+"""The inference-v2 engine and its kernels, on an NVIDIA GPU. See README.md."""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-"""Each function that we stand in for or patch, beside stock DeepSpeed's, on an NVIDIA GPU. See docs/speed.md."""
+"""Each function that we stand in for or patch, beside stock DeepSpeed's, on an NVIDIA GPU. See README.md."""
 
 import argparse
 import functools

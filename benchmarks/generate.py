@@ -1,4 +1,4 @@
-"""The fused route beside the plain model, stock DeepSpeed and torch.compile, on an NVIDIA GPU. See docs/speed.md."""
+"""The fused route beside the plain model, stock DeepSpeed and torch.compile, on an NVIDIA GPU. See README.md."""
 
 import argparse
 import copy

@@ -1,4 +1,4 @@
-"""`init_inference` on each route, beside stock DeepSpeed and the plain model, on an NVIDIA GPU. See docs/speed.md."""
+"""`init_inference` on each route, beside stock DeepSpeed and the plain model, on an NVIDIA GPU. See README.md."""
 
 import argparse
 import functools

@@ -34,9 +34,9 @@ def test_verify_prints_a_table():
 
 
 def test_the_version_is_told():
-    assert NEWEST.run("ds-rocm-compat", "--version").stdout == "ds-rocm-compat 0.1.0\n"
+    assert NEWEST.run("ds-rocm-compat", "--version").stdout == "ds-rocm-compat 0.2.0\n"
     assert (
-        NEWEST.cli_json("cache", "list")["version"] == NEWEST.cli_json("build", "gds", status=1)["version"] == "0.1.0"
+        NEWEST.cli_json("cache", "list")["version"] == NEWEST.cli_json("build", "gds", status=1)["version"] == "0.2.0"
     )
 
 
