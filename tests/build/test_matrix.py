@@ -65,6 +65,8 @@ def test_both_ops_build_load_and_verify(stack):
         assert archs_in(module["file"]) == {stack.gpu}
         assert "hipblas" not in stack.run("readelf", "-d", module["file"]).stdout
     assert snapshot(stack) == before
+    if stack in CORNERS:  # test_parity.py runs the full sweep there, which has these cases
+        return
     report = stack.cli_json("verify", status=None)
     assert report["failures"] == [] and report["cases"] > 700
     assert {row["op"] for row in report["functions"]} == {*MAIN_OPS, FUSED}

@@ -110,12 +110,9 @@ def _move_to_new_buffers(
     spare_elements = int(decoder.weight_bytes * SPARE_SHARE) // dtype.itemsize
     token_elements = 2 * batch * sum(heads * size for heads, size in decoder.cache_shapes)
     spare_tokens = min(spare_elements // token_elements, MOST_SPARE_TOKENS)
-    groups, first = [], 0
+    groups, first, padded = [], 0, decoder.padded_head_size
     for ((_, heads, length, size), _), run in itertools.groupby(zip(shapes, cache.limits)):
-        slots, padded = (
-            length + count + with_spare_room * max(spare_tokens, length // 32),
-            decoder.padded_head_size,
-        )
+        slots = length + count + with_spare_room * max(spare_tokens, length // 32)
         last = first + 2 * len(list(run))
         at_once = 2 * max(1, spare_elements // (2 * batch * heads * slots * padded))
         for start in range(first, last, at_once):
