@@ -184,7 +184,7 @@ def test_gpt2_with_token_types_and_a_function_for_its_positions():
 def test_a_text_that_outgrows_its_buffers_and_is_split_over_blocks():
     plain, fast = pair("llama")
     ids = tokens(1, 2590)
-    with fused_steps(exactly=89):
+    with fused_steps(exactly=88):  # the first token, and the first that is split, are the self-check's
         got = logits(fast, ids, prompt=2500)
     assert_close(got, logits(plain, ids, prompt=2500))
 

@@ -1,5 +1,7 @@
 """A pytest plugin for the checks that run inside a stack."""
 
+import logging
+
 import pytest
 import torch
 
@@ -9,6 +11,12 @@ def seeded_and_without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_handler_of_an_earlier_check(monkeypatch):
+    """The Hub's kernels set one up, which would write to that check's stderr."""
+    monkeypatch.setattr(logging.root, "handlers", [])
 
 
 @pytest.fixture

@@ -101,8 +101,8 @@ def run_in_models(stack, code, **settings):
     )
 
 
-def without(fix, stack, code):
-    dropped = f"hook.WATCHED = {{name: each for name, each in hook.WATCHED.items() if each != '{fix}'}}"
+def without(fixes, stack, code):
+    dropped = f"hook.WATCHED = {{name: each for name, each in hook.WATCHED.items() if each not in {fixes.split()}}}"
     lines = ["import ds_rocm_compat.hook as hook", dropped, "from tiny_models import *", code]
     return stack.python("\n".join(lines), cwd=TESTS / "models", DS_ROCM_COMPAT_FUSED=0)
 
@@ -113,7 +113,7 @@ plain, fast = pair("gpt_neox", use_parallel_residual=False, intermediate_size=25
 ids = tokens(1, 6)
 print(error(fast(ids.cuda())[0], plain(ids)[0]))
 """
-    assert float(without("injected-layers", OLDEST, code).stdout.split()[-1]) > 0.05
+    assert float(without("inference-engine injected-layers", OLDEST, code).stdout.split()[-1]) > 0.05
 
 
 def test_deepspeeds_own_llama_layer_is_wrong_without_the_residual_fix():

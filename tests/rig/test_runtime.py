@@ -58,13 +58,17 @@ def test_memory_faults_are_caught(launch, kernel, fault):
     [
         ("too_many_threads", "gfx942", "invalid configuration"),
         ("past_launch_bound", "gfx942", "invalid configuration"),
-        ("barrier", "gfx90a", "no kernel image"),
     ],
 )
 def test_a_kernel_that_never_launched_shows(launch, kernel, gpu, error):
     result = launch(kernel, gpu)
     assert (result["launches"], result["out"]) == (0, -1)
     assert error in result["error"]
+
+
+def test_a_launch_with_no_code_for_the_gpu_crashes_as_on_amds_runtime(launch):
+    with pytest.raises(AssertionError, match="exit status -11"):
+        launch("barrier", "gfx90a")
 
 
 def test_torch_has_a_device_of_its_own():
