@@ -141,9 +141,10 @@ def coqui_packages():
 def test_xtts_in_a_spawned_child(transformers):
     report = NEWEST.but(transformers=transformers).script("coqui_child", PYTHONPATH=coqui_packages())
     assert "takes the fused route" in report["output"] and "own code" not in report["output"]
-    for result, prompts in ((report["inference"], 2), (report["inference_stream"], 1)):  # one reads the codes again
+    # The first also reads the codes again. Each prompt is of a new kind, but the tokens are checked only once.
+    for result, prompts, checked_rows in ((report["inference"], 2, 4 + 1 + 4), (report["inference_stream"], 1, 4)):
         assert result["same_codes"] and result["error"] < 1e-3
-        assert result["launches"] == launches(2, prompts, tokens=5) + 6 * 2  # six tokens are sampled
+        assert result["launches"] == launches(2, prompts, 5, checked_rows) + 6 * 2  # six tokens are sampled
 
 
 def test_bench_reports_both_models():
