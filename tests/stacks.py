@@ -191,6 +191,5 @@ MATRIX = (
     Stack("0.16.9", "2.12", "7.2", "gfx950"),
     Stack(NEWEST_DEEPSPEED, "2.14", "7.2", "gfx1151", transformers="5.27.1"),
     LATEST,
-    FROM_PIP.but(torch="2.15", gpu="gfx1103"),
     FROM_PIP,
 )

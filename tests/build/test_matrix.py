@@ -179,9 +179,8 @@ def test_the_quick_cases_launch_through_amds_runtime():
     assert report["dispatches"] >= report["launches"] > 3000
 
 
-@pytest.mark.parametrize(
-    "arch", [LATEST.gpu, *(pytest.param(arch, marks=pytest.mark.full) for arch in ("gfx942", "gfx1100"))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("arch", [LATEST.gpu, "gfx942", "gfx1100"])
 def test_rocm_10s_back_end_compiles_the_kernels_with_no_scratch(arch, tmp_path):
     llvm = wheel_files("rocm-bindings-compiler==10.0.0.0.1.2", "rocm/bindings/llvm", python="3.12") / "libLLVM.so"
     (tmp_path / "versions").write_text("AMDROCM_SYSDEPS_1.0 { global: *; };")

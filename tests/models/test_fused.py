@@ -13,7 +13,7 @@ FULL = pytest.mark.full
 RELEASES = [
     OLDEST.but(transformers="4.31.0"),
     OLDEST,
-    NEWEST,
+    pytest.param(NEWEST, marks=FULL),
     NEWEST.but(gpu="gfx1100", transformers="4.57.1"),
     TODAY,
     pytest.param(NEWEST.but(transformers="4.31.0"), marks=FULL),
@@ -107,7 +107,9 @@ def launches(layers, prompts, tokens, checked_rows=4 + 1):
     return prompts * (6 * layers + 2) + tokens * (5 * layers + 2) + checked_rows * 2 * layers
 
 
-@pytest.mark.parametrize("stack", [*CORNERS, LATEST, *APPS_PINS], ids=str)
+@pytest.mark.parametrize(
+    "stack", [*CORNERS, APPS_PINS[0], *(pytest.param(stack, marks=FULL) for stack in (LATEST, APPS_PINS[1]))], ids=str
+)
 def test_the_example_generates_the_plain_models_tokens(stack):
     code = "import runpy, sys, torch; print(runpy.run_path(sys.argv[1])['main'](), torch.rig_gpu.launch_count())"
     result = stack.python(code, CHECKOUT / "examples/generate_like_xtts.py")

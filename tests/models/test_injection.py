@@ -25,7 +25,7 @@ def test_many_more_draws(stack, unreadable):
     stack.check("routes", "-k", "drawn", UNREADABLE=unreadable, DRAWS=400)
 
 
-@pytest.mark.parametrize("stack", [OLDEST, NEWEST, TODAY], ids=str)
+@pytest.mark.parametrize("stack", [OLDEST, pytest.param(NEWEST, marks=FULL), TODAY], ids=str)
 def test_what_apps_do(stack):
     stack.check("layers", DS_ROCM_RIG_GPUS=f"{stack.gpu},{stack.gpu}")
 
@@ -43,7 +43,9 @@ def test_offloading_to_a_disk(stack):
     stack.check("offload", TORCHDYNAMO_DISABLE=1)
 
 
-@pytest.mark.parametrize(("stack", "unreadable"), RELEASES, ids=str)
+@pytest.mark.parametrize(
+    ("stack", "unreadable"), [pytest.param(*row, marks=() if row[0] is TODAY else FULL) for row in RELEASES], ids=str
+)
 def test_tensor_parallelism(stack, unreadable, tmp_path):
     routes = dict.fromkeys((*SPLIT, *unreadable.split()), "split") | dict.fromkeys(WHOLE, "untouched")
     routes["bloom" if stack is TODAY else "clip"] = "untouched"  # AutoTP gets it wrong with this transformers
@@ -81,7 +83,7 @@ def accelerate():
     return made("pypi/accelerate", lambda folder: call(*pip, folder, "accelerate"))
 
 
-@pytest.mark.parametrize("stack", [NEWEST, TODAY], ids=str)
+@pytest.mark.parametrize("stack", [pytest.param(NEWEST, marks=FULL), TODAY], ids=str)
 def test_models_as_users_load_them(stack):
     stack.check("loading", DS_ROCM_RIG_GPUS=f"{stack.gpu},{stack.gpu}", PYTHONPATH=accelerate())
 
