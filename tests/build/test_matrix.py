@@ -135,7 +135,7 @@ def test_the_matrix_covers_what_we_support():
     rows = {(stack.rocm, stack.gpu) for stack in MATRIX}
     assert rows >= {(f"6.{minor}", gpu) for minor in range(4) for gpu in ("gfx942", "gfx1100")}
     assert max((rocm for rocm, _ in rows), key=minor_of) == TESTED["ROCm"][1]
-    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in (*range(3, 11), *range(12, 17))}
+    assert {minor_of(stack.torch) for stack in MATRIX} == {(2, minor) for minor in (*range(3, 11), 12, 13, 14, 16)}
     assert {minor_of(stack.deepspeed) for stack in MATRIX} == {(0, minor) for minor in range(14, 21)}
 
 
