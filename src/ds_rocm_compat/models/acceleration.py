@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .. import hook
 from ..messages import warn
 from . import fused
 from .fused.bound import VARIABLE
@@ -34,6 +33,6 @@ def _why_off() -> str:
     """Nothing is logged for these, so that an app can ship the call to all its users."""
     if not torch.version.hip:
         return "this torch is not built for ROCm"
-    if not hook.is_enabled() or not fused.is_enabled():
+    if not fused.is_enabled():
         return f"DS_ROCM_COMPAT or {VARIABLE} is off, or this is not Linux"
     return "" if torch.cuda.is_available() else "torch sees no GPU; run `ds-rocm-compat doctor`"

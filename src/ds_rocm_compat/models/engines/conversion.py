@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...system.stack import minor_of
 from ..fused.families import family_of
+from ..hf.interface import release
 from ..hf.twins import is_transformers_model
 from ..injected.families import layer_family_of
 
@@ -73,7 +72,7 @@ def _kept_patterns(part: Any, dtype: torch.dtype) -> list[str]:
     names = [*(getattr(part, "_keep_in_fp32_modules_strict", None) or ())]
     if dtype == torch.float16:
         names += getattr(part, "_keep_in_fp32_modules", None) or ()
-    if names and minor_of(sys.modules["transformers"].__version__) >= (5, 0):
+    if names and release() >= (5, 0):
         return [name.replace("*", ".*") for name in names]
     return [rf"(^|\.){name}($|\.)" for name in names]
 

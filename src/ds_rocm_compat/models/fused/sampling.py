@@ -15,7 +15,6 @@ from ..hf.library_code import is_library_code
 from . import scores as kernels
 from .bound import BoundMethod, is_out_of_memory
 
-_BUILDER = OwnBuilder()
 _HOME = "transformers.generation.logits_process"
 PENALTY, TEMPERATURE = "RepetitionPenaltyLogitsProcessor", "TemperatureLogitsWarper"
 TOP_K, TOP_P = "TopKLogitsWarper", "TopPLogitsWarper"
@@ -118,7 +117,7 @@ def _by_torch(group: Sequence[Any], text: Tensor, scores: Tensor) -> Tensor:
 
 
 def _by_kernels(group: Sequence[Any], text: Tensor, scores: Tensor) -> Tensor:
-    given, module = vars(group[0]) | vars(group[-1]), _BUILDER.load()
+    given, module = vars(group[0]) | vars(group[-1]), OwnBuilder().load()
     if "top_k" in given:
         if given["top_k"] > kernels.largest_top(module):
             return _by_torch(group, text, scores)
