@@ -32,6 +32,7 @@ def gpt2(layers, width, heads, vocabulary):
     return {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": heads, "vocab_size": vocabulary}
 
 
+QWEN2_SMALL = decoder("qwen2", 24, 896, 4864, 14, 2, 151936)
 LLAMA_1B = decoder("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True)
 LLAMA_8B = decoder("llama", 32, 4096, 14336, 32, 8, 128256)
 
@@ -66,7 +67,7 @@ OTHER_SIZES = {
     "gpt2-batch": Row(gpt2(24, 1280, 20, 8194), FP16, replace(SHORT, batch=96, prompt=300)),
     "smollm": Row(decoder("llama", 30, 576, 1536, 9, 3, 49152), BF16, SHORT),
     "openllama": Row(decoder("llama", 26, 3200, 8640, 32, 32, 32000), FP16, replace(SHORT, batch=2, prompt=1500)),
-    "qwen2": Row(decoder("qwen2", 24, 896, 4864, 14, 2, 151936), BF16, replace(SHORT, batch=8, prompt=2000)),
+    "qwen2": Row(QWEN2_SMALL, BF16, replace(SHORT, batch=8, prompt=2000)),
     "qwen3": Row(decoder("qwen3", 28, 2048, 6144, 16, 8, 151936, head_dim=128), BF16, replace(SHORT, batch=32)),
     "mistral": Row(decoder("mistral", 32, 4096, 14336, 32, 8, 32000), FP16, replace(SHORT, batch=4, prompt=5000)),
     "phi3": Row(decoder("phi3", 32, 3072, 8192, 32, 32, 32064), BF16, SHORT),

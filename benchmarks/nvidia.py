@@ -2,6 +2,7 @@
 
     python benchmarks/nvidia.py build [OP...]            needs nvcc, but no GPU
     python benchmarks/nvidia.py verify [OP...] [--full]  runs their cases here, where compute-sanitizer can watch
+    python benchmarks/nvidia.py check NAME...            runs tests/models/check_NAME.py here
 
 The libraries are kept in benchmarks/libraries/, named by their sources.
 """
@@ -37,6 +38,7 @@ from ds_rocm_compat.verify.registry import cases_of  # noqa: E402
 from ds_rocm_compat.verify.worker import run_case  # noqa: E402
 
 LIBRARIES = Path(__file__).parent / "libraries"
+CHECKS = Path(__file__).resolve().parent.parent / "tests/models"
 GPU_OP_NAMES = [name for name, facts in OPS.items() if facts.cases and name != "stochastic_transformer"]
 WITH_STOCK = [name for name in GPU_OP_NAMES if not OPS[name].links_dskernels and name not in (FUSED, "ragged_ops")]
 FOR_HIP_ALONE = ("hipblas-link", "hiprand-link", "gemm-algorithm")
@@ -169,15 +171,33 @@ def verify(names, full):
     return bool(failed)
 
 
+def check(names):
+    import pytest
+
+    turn_on()
+    os.chdir(CHECKS)
+    sys.path.insert(0, str(CHECKS))
+    return pytest.main(
+        [
+            "--noconftest",
+            "-p",
+            "in_stack",
+            "-q",
+            "--tb=short",
+            "--disable-warnings",
+            *(f"check_{name}.py" for name in names),
+        ]
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=("build", "verify"))
-    parser.add_argument("ops", nargs="*", metavar="OP", default=GPU_OP_NAMES)
+    parser.add_argument("job", choices=("build", "verify", "check"))
+    parser.add_argument("names", nargs="*", metavar="NAME", default=GPU_OP_NAMES)
     parser.add_argument("--full", action="store_true")
     parser.add_argument("--without-stock", action="store_true")
     options = parser.parse_args()
-    sys.exit(
-        verify(options.ops, options.full)
-        if options.job == "verify"
-        else build_all(options.ops, not options.without_stock)
-    )
+    if options.job == "build":
+        build_all(options.names, not options.without_stock)
+    else:
+        sys.exit(verify(options.names, options.full) if options.job == "verify" else check(options.names))

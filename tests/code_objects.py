@@ -8,6 +8,7 @@ from pathlib import Path
 from stacks import NEWEST
 
 AMDGPU = 224  # an ELF file's machine
+WEIGHT_LOADS = {"rows": 8, "columns": 4}  # in a round of a GEMV's main loop
 
 
 def archs_in(library):
@@ -31,14 +32,43 @@ def code_objects(library):
                 yield content[bundle.start() + offset :][:size]
 
 
-def instructions(library):
-    """By kernel."""
+def _listings(library):
+    """By kernel's symbol: each instruction, with its offset in the kernel, and the one that it may jump to."""
     objdump, listings = NEWEST.rocm_root / "llvm/bin/llvm-objdump", {}
     for code in code_objects(library):
-        text = subprocess.run([objdump, "-d", "-C", "-"], input=code, capture_output=True, check=True).stdout.decode()
-        for name, body in re.findall(r"(?m)^[0-9a-f]+ <(.*)>:\n((?:\t.*\n)+)", text):
-            listings[name] = re.findall(r"(?m)^\t(\w+)", body)
+        text = subprocess.run([objdump, "-d", "-"], input=code, capture_output=True, check=True).stdout.decode()
+        for start, name, body in re.findall(r"(?m)^([0-9a-f]+) <(.*)>:\n((?:\t.*\n)+)", text):
+            lines = re.findall(r"(?m)^\t(\w+).*// (\w+):[^<\n]*(?:<.*\+(0x\w+)>)?", body)
+            listings[name] = [(word, int(at, 16) - int(start, 16), int(to or "-1", 16)) for word, at, to in lines]
     return listings
+
+
+def _demangled(symbol):
+    return subprocess.run(["c++filt", symbol], capture_output=True, text=True, check=True).stdout.strip()
+
+
+def instructions(library):
+    """By kernel."""
+    return {_demangled(name): [line[0] for line in lines] for name, lines in _listings(library).items()}
+
+
+def _main_loop(lines):
+    """The instructions of the shortest loop that has the most fused multiply-adds."""
+    loops = [[word for word, at, _ in lines if target <= at <= end] for _, end, target in lines if 0 <= target <= end]
+    return max(loops, key=lambda loop: (sum("fma" in word for word in loop), -len(loop)))
+
+
+def gemv_costs(library):
+    """By layout, type and batch: the main loop's vector instructions for 16 bytes of weights, and the registers."""
+    costs, resources = {}, kernel_resources(library)
+    for symbol, lines in _listings(library).items():
+        if found := re.search(
+            r"product_(rows|columns)<float, .*?(float|B?Float16), [48](?:, true, true>)?, ([14])", _demangled(symbol)
+        ):
+            layout, weights, batch = found.groups()
+            count = sum(word.startswith("v_") for word in _main_loop(lines)) / WEIGHT_LOADS[layout]
+            costs[layout, weights, int(batch)] = count, resources[f"{symbol}.kd"][0]
+    return costs
 
 
 def kernel_resources(library):

@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <typeinfo>
 
+#include "../kernels/sampling/next_token.h"
 #include "../kernels/sampling/sampling.h"
 #include "call.h"
 #include "python.h"
@@ -49,18 +50,23 @@ inline PyObject* describe_abi(PyObject*)
     STRUCT(Norm, F(gain), F(shift), F(epsilon), F(centred), F(gain_offset));
     STRUCT(Matrix, F(weight), F(bias), F(outputs));
     STRUCT(Linear, F(type), F(norm), F(parts), F(inputs), F(inputs_first), F(activation), F(gated), F(last_words), F(scales));
-    STRUCT(Sums, F(parts), F(type));
     STRUCT(Heads, F(queries), F(keys), F(size), F(scale), F(norm_type), F(query_norm), F(key_norm), F(soft_cap));
     STRUCT(AttentionStep, F(heads), F(window), F(rope));
     STRUCT(Step, F(kind), F(adds_to_residual), F(layer), F(ends_layer), F(linear), F(attention));
     STRUCT(Rotary, F(cos), F(sin), F(type), F(size), F(batch_stride));
-    STRUCT(Frequencies, F(frequencies), F(size), F(scale), F(positions), F(position_stride));
+    STRUCT(Frequencies, F(frequencies), F(size), F(scale), F(positions), F(position_stride), F(position_offset));
     STRUCT(Rope, F(angles), F(frequencies));
     STRUCT(Mask, F(data), F(element_size), F(batch_stride), F(offset));
     STRUCT(CacheGroup, F(data), F(type), F(layers), F(capacity), F(begin), F(end));
     STRUCT(Trace, F(rows), F(count), F(out));
-    STRUCT(Call, F(steps), F(step_count), F(width), F(batch), F(tokens), F(past_tokens), F(uses_blas), F(input), F(outputs), F(output_type),
-           F(scratch), F(ropes), F(mask), F(cache), F(operand), F(queries), F(trace), F(stream));
+    STRUCT(Embedding, F(tokens), F(type), F(table), F(vocabulary), F(scale), F(position_table), F(most_positions), F(positions),
+           F(position_offset));
+    STRUCT(Call, F(steps), F(step_count), F(width), F(batch), F(tokens), F(past_tokens), F(uses_blas), F(is_prefill), F(input),
+           F(embedding), F(head), F(logits), F(outputs), F(output_type), F(scratch), F(ropes), F(mask), F(cache), F(operand), F(queries),
+           F(trace), F(device), F(stream));
+    STRUCT(Processing, F(penalty), F(first_penalised), F(shortest), F(temperature), F(top_k), F(dropped_share), F(min_p));
+    STRUCT(NextToken, F(logits), F(logit_stride), F(soft_cap), F(batch), F(vocabulary), F(processing), F(noise), F(sequences),
+           F(sequence_stride), F(length), F(end_tokens), F(end_count), F(padding), F(report), F(workspace), F(stream));
     STRUCT(Scores, F(given), F(out), F(batch), F(vocabulary), F(stream));
     STRUCT(Penalty, F(text), F(length), F(penalty), F(temperature));
     STRUCT(Cut, F(top), F(count), F(share), F(fewest));
@@ -68,6 +74,7 @@ inline PyObject* describe_abi(PyObject*)
     CONSTANT(Activation::None), CONSTANT(Activation::Relu), CONSTANT(Activation::Gelu), CONSTANT(Activation::GeluTanh),
         CONSTANT(Activation::Silu);
     CONSTANT(StepKind::Linear), CONSTANT(StepKind::Attention), CONSTANT(StepKind::Norm);
+    CONSTANT(Progress::Going), CONSTANT(Progress::NotANumber);
     CONSTANT(kLargestHead), CONSTANT(kHeadAlignment), CONSTANT(kLargestTop), CONSTANT(kKeysOfOneVariant);
     return Py_BuildValue("OO", structs.get(), constants.get());
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../kernels/attention/attention.h"
+#include "../kernels/embedding/embedding.h"
 
 namespace ds_rocm_compat::decoder {
 
@@ -49,9 +50,13 @@ struct Call {
     const Step* steps;
     int step_count, width;
     int batch, tokens, past_tokens;  // `tokens` are new, in each sequence
-    int uses_blas;  // always for several tokens. Python then also attends, and applies no window
+    int uses_blas;
+    int is_prefill;  // Python attends, and it uses BLAS. Several tokens are never held to a window
     Array input;
-    void* const* outputs;  // the hidden state after each layer; null where it is not wanted
+    Embedding embedding;  // in place of the input, if it has a table
+    const Linear* head;  // optional
+    Array logits;
+    void* const* outputs;  // the hidden state after each layer, or null; null where it is not wanted
     Type output_type;
     float* scratch;
     Rope ropes[kMostRopes];
@@ -60,10 +65,10 @@ struct Call {
     Array operand;  // of each matmul, with BLAS
     void* queries;  // for Python's attention
     Trace trace;
+    int device;
     Stream stream;
 
     int rows() const { return batch * tokens; }
-    bool is_prefill() const { return tokens > 1; }
 };
 
 }  // namespace ds_rocm_compat::decoder

@@ -1,57 +1,17 @@
-// Takes new tokens through a list of steps. In decode, each step is one launch.
+// Takes new tokens through a list of steps. For a few of them, each step is one launch.
 #pragma once
 
-#include <algorithm>
 #include <functional>
+#include <utility>
 
-#include "call.h"
+#include "scratch.h"
 
 namespace ds_rocm_compat::decoder {
 
-// Multiplies the call's operand by the weights of one step, and says where the sums are.
-using Blas = std::function<Sums(int step)>;
-
-enum class Destination { Residual, Scratch, Operand, PrefillAttention };
-
-// Of a linear step's result. With BLAS, most results skip the fp32 scratch.
-inline Destination destination_of(const Call& call, int index)
-{
-    if (call.steps[index].adds_to_residual) return Destination::Residual;
-    const Step& next = call.steps[index + 1];
-    if (next.kind == StepKind::Attention && call.is_prefill()) return Destination::PrefillAttention;
-    return call.uses_blas && next.kind == StepKind::Linear && !next.linear.norm.gain ? Destination::Operand : Destination::Scratch;
-}
-
-// Where the parts of a call's scratch memory begin, in floats. The residual stream is first.
-struct Scratch {
-    int64_t ropes[kMostRopes], results[2], workspace, end = 0;
-
-    explicit Scratch(const Call& call)
-    {
-        int widest = 0;
-        int64_t most_workspace = 0;
-        for (int i = 0; i < call.step_count; i++) {
-            const Step& step = call.steps[i];
-            if (step.kind == StepKind::Linear && destination_of(call, i) == Destination::Scratch)
-                widest = std::max(widest, step.linear.outputs());
-            if (step.kind == StepKind::Attention && !call.is_prefill())
-                most_workspace = std::max(most_workspace, workspace_floats(step.attention.heads, call.batch));
-        }
-        const int64_t rows = call.rows();
-        take(rows * call.width);
-        for (int i = 0; i < kMostRopes; i++) ropes[i] = take(rows * 2 * call.ropes[i].frequencies.size);
-        for (int64_t& result : results) result = take(rows * widest);
-        workspace = take(most_workspace);
-    }
-
-private:
-    int64_t take(int64_t floats)
-    {
-        const int64_t start = end;
-        end += (floats + 63) / 64 * 64;
-        return start;
-    }
-};
+// Multiplies some rows by a step's weights, and says where the sums are. They last until the next call.
+using Blas = std::function<Sums(const Linear& linear, const void* operand)>;
+// Attends over a prompt in one layer, and says where the result is, as an operand.
+using Prefill = std::function<const void*(int layer)>;
 
 // A bit for each variant of a kernel that the call would run, so that the self-check sees every one.
 inline int variants_of(const Call& call)
@@ -60,11 +20,11 @@ inline int variants_of(const Call& call)
     int found = 0;
     for (const Step* step = call.steps; step < call.steps + call.step_count; step++) {
         if (step->kind == StepKind::Linear && !call.uses_blas)
-            found |= 1 << (kFirstGemvBit + int(gemv_variant({step->linear, call.batch})));
-        if (step->kind != StepKind::Attention || call.is_prefill()) continue;
+            found |= 1 << (kFirstGemvBit + int(gemv_variant({step->linear, call.rows()})));
+        if (step->kind != StepKind::Attention || call.is_prefill) continue;
         const int window = step->attention.window;
         Attention attention{step->attention.heads};
-        attention.batch = call.batch;
+        attention.batch = call.rows(), attention.tokens = call.tokens;
         attention.cache.last = window ? std::min(call.past_tokens, window - 1) : call.past_tokens;
         const AttentionVariant variant = attention_variant(attention);
         found |= 1 << (2 * variant.splits_keys + variant.groups_heads);
@@ -74,11 +34,13 @@ inline int variants_of(const Call& call)
 
 class Run {
 public:
-    Run(const Call& call, Blas blas)
+    Run(const Call& call, Blas blas, Prefill prefill)
         : call_(call),
           blas_(std::move(blas)),
+          prefill_(std::move(prefill)),
           scratch_(call),
           residual_(call.scratch),
+          splits_(scratch_.has_splits ? reinterpret_cast<SplitWorkspace*>(call.scratch + scratch_.splits) : nullptr),
           x_(residual_),
           group_(call.cache),
           trace_(call.trace.out)
@@ -92,78 +54,152 @@ public:
             float* table = call_.scratch + scratch_.ropes[i];
             ropes_[i] = rope.frequencies.size ? make_rotary(rope.frequencies, call_.rows(), table, call_.stream) : rope.angles;
         }
-        widen(call_.input, residual_, call_.rows() * call_.width, call_.stream);
+        if (call_.embedding.table) embed(call_.embedding, residual_, call_.rows(), call_.width, splits_, call_.stream);
+        else widen(call_.input, residual_, call_.rows() * call_.width, splits_, call_.stream);
         for (int i = 0; i < call_.step_count; i++) {
             const Step& step = call_.steps[i];
             switch (step.kind) {
                 case StepKind::Linear: linear(i); break;
-                case StepKind::Attention: attention(step.attention); break;
+                case StepKind::Attention: attention(i); break;
                 case StepKind::Norm: normalise(product_of(step), call_.stream); break;
             }
             if (!step.adds_to_residual) continue;
             x_ = residual_;
             trace();
         }
+        if (call_.head) project({*call_.head, call_.rows(), x_, nullptr, false, call_.logits});
     }
 
 private:
     Product product_of(const Step& step) const
     {
-        const Array output{step.ends_layer ? call_.outputs[step.layer] : nullptr, call_.output_type};
-        return {step.linear, call_.rows(), x_, step.adds_to_residual ? residual_ : nullptr, step.adds_to_residual, output};
+        const Array output{step.ends_layer && call_.outputs ? call_.outputs[step.layer] : nullptr, call_.output_type};
+        return {step.linear, call_.rows(), x_, step.adds_to_residual ? residual_ : nullptr, step.adds_to_residual, output, splits_};
     }
 
-    float* free_result() const
+    float* result_other_than(const void* taken) const
     {
         float* first = call_.scratch + scratch_.results[0];
-        return x_ == first ? call_.scratch + scratch_.results[1] : first;
+        return taken == first ? call_.scratch + scratch_.results[1] : first;
+    }
+
+    // The linear step that follows, if one does.
+    const Linear* linear_after(int index) const
+    {
+        if (index + 1 == call_.step_count) return call_.head;
+        return call_.steps[index + 1].kind == StepKind::Linear ? &call_.steps[index + 1].linear : nullptr;
     }
 
     void linear(int index)
     {
         const Destination destination = destination_of(call_, index);
         Product product = product_of(call_.steps[index]);
-        if (destination == Destination::Scratch) product.out = free_result();
-        if (destination == Destination::Operand) product.copy = call_.operand;
-        if (call_.uses_blas) {
-            if (x_) normalise({product.linear, product.batch, x_, nullptr, false, call_.operand}, call_.stream);
-            const Sums sums = blas_(index);
-            if (destination == Destination::PrefillAttention) prompt_ = {product, sums, call_.tokens, call_.queries};
-            else complete(product, sums, call_.stream);
-        } else {
-            multiply(product, call_.stream);
+        if (destination == Destination::PrefillAttention) {
+            prompt_ = {product, sums_of(product), call_.queries};
+            return;
         }
+        if (destination == Destination::Operand) product.copy = call_.operand;
+        if (destination == Destination::Scratch) {
+            const bool is_normed_first = !call_.uses_blas && norms_apart(product.linear);
+            product.out = result_other_than(is_normed_first ? result_other_than(x_) : x_);
+        }
+        project(product, destination == Destination::Residual ? linear_after(index) : nullptr);
+        if (destination == Destination::Operand) operand_ = call_.operand.data;
         x_ = product.out;
     }
 
-    void attention(const AttentionStep& step)
+    // With BLAS, it also makes the operand of the `next` step.
+    void project(Product product, const Linear* next = nullptr)
     {
+        if (call_.uses_blas) {
+            const Sums sums = sums_of(product);
+            if (!next) return complete(product, sums, call_.stream);
+            complete_and_normalise(product, sums, {*next, product.batch, product.out, nullptr, false, call_.operand}, call_.stream);
+            operand_ = call_.operand.data;
+            return;
+        }
+        if (norms_apart(product.linear)) {
+            float* normed = result_other_than(product.x);
+            normalise({product.linear, product.batch, product.x, normed}, call_.stream);
+            product.x = normed, product.linear.norm = {};
+        }
+        multiply(product, call_.stream);
+    }
+
+    Sums sums_of(const Product& product)
+    {
+        if (operand_) return blas_(product.linear, std::exchange(operand_, nullptr));
+        normalise({product.linear, product.batch, product.x, nullptr, false, call_.operand}, call_.stream);
+        return blas_(product.linear, call_.operand.data);
+    }
+
+    void attention(int index)
+    {
+        const AttentionStep& step = call_.steps[index].attention;
         if (layer_in_group_ == group_->layers) group_++, layer_in_group_ = 0;
         const CacheGroup& group = *group_;
         const int64_t bytes = int64_t(call_.batch) * step.heads.keys * group.capacity * step.heads.padded_size() * size_of(group.type);
         char* keys = group.data + 2 * bytes * layer_in_group_++;
         const int first = step.window ? std::max(group.begin, group.end + 1 - step.window) : group.begin;
         const Cache cache{keys, keys + bytes, group.type, group.capacity, first, group.end};
-        Mask mask = call_.mask;
-        mask.offset = call_.past_tokens - group.end;
-        float* out = call_.is_prefill() ? nullptr : free_result();
-        const Attention attention{step.heads, ropes_[step.rope], cache, mask, call_.rows(), x_, out, call_.scratch + scratch_.workspace};
-        if (call_.is_prefill()) place_prompt(attention, prompt_, call_.stream);
-        else attend(attention, call_.stream);
+        Attention attention{step.heads, ropes_[step.rope], cache, call_.mask, call_.rows(), call_.tokens, x_};
+        attention.mask.offset = call_.past_tokens - group.end;
+        if (call_.is_prefill) {
+            place_prompt(attention, prompt_, call_.stream);
+            operand_ = prefill_(call_.steps[index].layer);
+            return;
+        }
+        if (call_.tokens > 1) {
+            Prompt completed{{{}, call_.rows()}, {{x_}, Type::Float32}};
+            completed.qkv.linear.parts[0].outputs = call_.steps[index - 1].linear.outputs();
+            place_prompt(attention, completed, call_.stream);
+        }
+        const Linear* next = linear_after(index);
+        const bool makes_operand = call_.uses_blas && next && !next->norm.gain;
+        float* out = result_other_than(x_);
+        attention.out = makes_operand ? call_.operand : Array{out, Type::Float32};
+        attention.workspace = call_.scratch + scratch_.workspace;
+        if (!call_.uses_blas) attention.upcoming = upcoming_after(index);
+        attend(attention, call_.stream);
+        if (makes_operand) operand_ = call_.operand.data;
         x_ = out;
+    }
+
+    // The first bytes that the next linear steps will read.
+    Upcoming upcoming_after(int index) const
+    {
+        Upcoming upcoming{};
+        int spans = 0, room = kUpcomingBlocks;
+        for (const Step* step = call_.steps + index + 1; step < call_.steps + call_.step_count && room; step++) {
+            if (step->kind != StepKind::Linear) continue;
+            const Linear& linear = step->linear;
+            const int parts = linear.gated ? 2 : 1, share = room / parts;
+            if (spans + parts > Upcoming::kSpans || gemv_variant({linear, 1}) == Gemv::Unaligned) break;
+            for (const Matrix* part = linear.parts; part < linear.parts + parts; part++) {
+                const int64_t bytes = int64_t(part->outputs) * linear.inputs * size_of(linear.type);
+                upcoming.data[spans] = part->weight;
+                room -= upcoming.blocks[spans++] = std::min<int64_t>(bytes / Upcoming::kBytesOfBlock, share);
+            }
+        }
+        return upcoming;
     }
 
     void trace()
     {
         for (int i = 0; i < call_.trace.count; i++, trace_ += call_.width)
-            widen({residual_ + int64_t(call_.trace.rows[i]) * call_.width, Type::Float32}, trace_, call_.width, call_.stream);
+            widen({residual_ + int64_t(call_.trace.rows[i]) * call_.width, Type::Float32}, trace_, call_.width, nullptr, call_.stream);
     }
+
+    static constexpr int kUpcomingBlocks = 192;
 
     const Call& call_;
     const Blas blas_;
+    const Prefill prefill_;
     const Scratch scratch_;
     float* const residual_;
-    const float* x_;  // the next step's input; null if that is with BLAS already
+    SplitWorkspace* const splits_;
+    const float* x_;  // the next step's input
+    const void* operand_ = nullptr;  // the same for BLAS, if it has been made already
     const CacheGroup* group_;
     int layer_in_group_ = 0;
     float* trace_;

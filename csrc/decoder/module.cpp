@@ -2,6 +2,7 @@
 #include "abi.h"
 #include "decoder.h"
 #include "fingerprint.h"
+#include "matmul.h"
 
 namespace ds_rocm_compat::decoder {
 namespace {
@@ -32,17 +33,37 @@ PyObject* variants(PyObject* arguments) { return PyLong_FromLong(variants_of(str
 
 PyObject* scratch_floats(PyObject* arguments) { return PyLong_FromLongLong(Scratch(struct_in<Call>(argument(arguments, 0))).end); }
 
-// Takes a Call, and with `uses_blas` a function from a step's index to its Sums.
+// Takes a Call, and for a prefill a function from a layer's index to the tensor that its attention gives.
 PyObject* step(PyObject* arguments)
 {
     const Call call = struct_in<Call>(argument(arguments, 0));
-    if (call.uses_blas) {
-        PyObject* blas = argument(arguments, 1);
-        Run(call, [&](int index) { return struct_in<Sums>(owned(PyObject_CallFunction(blas, "i", index)).get()); }).launch_all();
-    } else {
+    Matmuls matmuls(call);
+    if (!call.is_prefill) {
         const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> other_threads_run(PyEval_SaveThread(), PyEval_RestoreThread);
-        Run(call, nullptr).launch_all();
+        Run(call, std::ref(matmuls), nullptr).launch_all();
+        Py_RETURN_NONE;
     }
+    // Each of the two holds a large tensor only until the other has made its own.
+    Owned attended(nullptr, Py_DecRef);
+    const auto multiply = [&](const Linear& linear, const void* operand) {
+        const Sums sums = matmuls(linear, operand);
+        attended.reset();
+        return sums;
+    };
+    const auto attend = [&](int layer) {
+        matmuls.release();
+        attended = owned(PyObject_CallFunction(argument(arguments, 1), "i", layer));
+        return PyLong_AsVoidPtr(owned(PyObject_CallMethod(attended.get(), "data_ptr", nullptr)).get());
+    };
+    Run(call, multiply, attend).launch_all();
+    Py_RETURN_NONE;
+}
+
+PyObject* choice_floats(PyObject* arguments) { return PyLong_FromLongLong(workspace_floats(struct_in<NextToken>(argument(arguments, 0)))); }
+
+PyObject* choose(PyObject* arguments)
+{
+    kernels::choose(struct_in<NextToken>(argument(arguments, 0)));
     Py_RETURN_NONE;
 }
 
@@ -65,6 +86,8 @@ PyMethodDef functions[] = {
     {"variants", exported<variants>, METH_VARARGS},
     {"scratch_floats", exported<scratch_floats>, METH_VARARGS},
     {"step", exported<step>, METH_VARARGS},
+    {"choice_floats", exported<choice_floats>, METH_VARARGS},
+    {"choose", exported<choose>, METH_VARARGS},
     {"penalise", exported<penalise>, METH_VARARGS},
     {"keep_top", exported<keep_top>, METH_VARARGS},
     {},

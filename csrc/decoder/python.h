@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Python.h>
+#include <c10/util/Exception.h>
 
 #include <cstring>
 #include <memory>
@@ -51,6 +52,10 @@ template <PyObject* (*function)(PyObject*)> PyObject* exported(PyObject*, PyObje
         return function(arguments);
     } catch (const PythonError&) {
         return nullptr;
+    } catch (const c10::OutOfMemoryError& error) {  // apps catch it by its class, and try a smaller batch
+        const Owned cuda(PyImport_ImportModule("torch.cuda"), Py_DecRef);
+        const Owned kind(cuda ? PyObject_GetAttrString(cuda.get(), "OutOfMemoryError") : nullptr, Py_DecRef);
+        return kind ? PyErr_Format(kind.get(), "%s", error.what_without_backtrace()) : nullptr;
     } catch (const std::exception& error) {
         return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
     }

@@ -25,13 +25,12 @@ class OpFacts:
 
 
 _ON_CPU = OpFacts(on_gpu=False, lean=True)
-_FUSED_KERNELS = (
-    f"kernels/{name}.hip" for name in "attention/fused gemv/fused gemv/around_blas sampling/sampling".split()
-)
+_FUSED_SOURCES = """decoder/module.cpp kernels/attention/fused.hip kernels/embedding/embedding.hip
+    kernels/gemv/fused.hip kernels/gemv/around_blas.hip kernels/sampling/sampling.hip kernels/sampling/next_token.hip"""
 OPS = {
     INFERENCE: OpFacts("norms rowwise linear softmax attention refusals", lean=True, companion=FUSED),
     CORE: OpFacts("norms rowwise linear fp6 refusals", lean=True),
-    FUSED: OpFacts("decoder sampling", own_sources=" ".join(["decoder/module.cpp", *_FUSED_KERNELS])),
+    FUSED: OpFacts("decoder sampling next_token", own_sources=_FUSED_SOURCES),
     RAGGED: OpFacts("ragged paged routing", lean=True, links_dskernels=True),
     EXPERTS: OpFacts("routing", lean=True, links_dskernels=True),
     **dict.fromkeys(("fused_adam", "fused_lamb", "fused_lion"), OpFacts("optimizers", lean=True)),

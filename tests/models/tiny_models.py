@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from ds_rocm_compat.models.fused import FusedForward
 from ds_rocm_compat.models.fused.call import Call
+from ds_rocm_compat.models.fused.stretch import Stretch
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 12 * 2**-10, torch.bfloat16: 12 * 2**-7}  # of the largest value
 LAYERS, VOCABULARY = 2, 96
@@ -114,12 +115,13 @@ def assert_close(got, wanted, dtype=torch.float32):
 @contextlib.contextmanager
 def fused_steps(at_least=0, exactly=None, prompts=None):
     """Counts the single tokens, and the prompts, whose results came from the kernels. Not those that prove them."""
-    run, served, before = Call.run, [], torch.rig_gpu.launch_count()
+    run, advance, served, before = Call.run, Stretch.advance, [], torch.rig_gpu.launch_count()
     Call.run = lambda step, *arguments: (run(step, *arguments), served.append(step.tokens))[0]
+    Stretch.advance = lambda stretch: (advance(stretch), served.append(1))[0]
     try:
-        yield
+        yield served
     finally:
-        Call.run = run
+        Call.run, Stretch.advance = run, advance
     steps = served.count(1)
     assert steps >= at_least and exactly in (None, steps), f"{steps} steps ran on the kernels"
     assert prompts in (None, len(served) - steps), f"{len(served) - steps} prompts ran on the kernels"

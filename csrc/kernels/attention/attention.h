@@ -32,7 +32,7 @@ struct Frequencies {
     int size;
     float scale;
     const int64_t* positions;
-    int position_stride;
+    int position_stride, position_offset;
 };
 Rotary make_rotary(const Frequencies& given, int batch, float* table, Stream stream);
 
@@ -52,15 +52,25 @@ struct Mask {
     int offset;
 };
 
-// One new token for each text: rotates it, appends it to the cache, and attends.
+// Weights that the next kernels will read. Attention over few keys leaves the GPU's memory idle, so it has them fetched to the cache.
+struct Upcoming {
+    static constexpr int kBytesOfBlock = 1 << 16, kSpans = 3;
+    const void* data[kSpans];
+    int blocks[kSpans];
+};
+
+// Rotates each new token, appends it to the cache, and attends. `batch` counts all sequences' tokens, and each sequence's
+// go to the slots from `last` on. If it has several, `place_prompt` must have appended them.
 struct Attention {
     Heads heads;
     Rotary rotary;
     Cache cache;
     Mask mask;
-    int batch;
+    int batch, tokens;
     const float* qkv;
-    float *out, *workspace;
+    Array out;
+    float* workspace;
+    Upcoming upcoming;
 };
 
 // The same as DeepSpeed's layers ask for it: all in the cache's type, with additive masks and no head norms.
@@ -116,13 +126,12 @@ inline int64_t workspace_floats(const Heads& heads, int batch)
 
 bool needs_workspace(const LayerAttention& attention);
 
-// For a prompt, whose attention is torch's. `batch` counts all texts' tokens, and each text's go to the slots from `last` on.
-// It completes the QKV product itself. The queries go to [batch, heads, padded size], in the cache's type.
+// Completes the QKV matmul of several tokens, and appends them to the cache. Where the attention is torch's,
+// the queries go to [batch, heads, padded size], in the cache's type.
 struct Prompt {
     Product qkv;
     Sums sums;
-    int tokens;
-    void* queries;
+    void* queries;  // optional
 };
 void place_prompt(const Attention& attention, const Prompt& prompt, Stream stream);
 

@@ -50,16 +50,21 @@ DS_INLINE void prepare_head(const Attention& a, int token, bool is_query, bool i
 template <typename T, bool kCapsScores = false> struct FusedText : attention::FlatText<Attention, T, float> {
     using Sight = int64_t;  // not yet compared with 0, so that nothing waits for the load
     float soft_cap;
+    int sequence;
+    bool stores_token;
 
     DS_INLINE FusedText(const Attention& a, int index, int key_head, int)
-        : attention::FlatText<Attention, T, float>(a, index, key_head), soft_cap(a.heads.soft_cap)
+        : attention::FlatText<Attention, T, float>(a, index, key_head, index / a.tokens, index % a.tokens),
+          soft_cap(a.heads.soft_cap),
+          sequence(index / a.tokens),
+          stores_token(a.tokens == 1)
     {
     }
 
     DS_INLINE Sight look(const Attention& a, int slot) const
     {
         if (!a.mask.data) return 1;
-        const int64_t at = this->index * a.mask.batch_stride + a.mask.offset + slot;
+        const int64_t at = sequence * a.mask.batch_stride + a.mask.offset + slot;
         if (a.mask.element_size == 1) return static_cast<const uint8_t*>(a.mask.data)[at];
         return static_cast<const int64_t*>(a.mask.data)[at];
     }
@@ -76,17 +81,23 @@ template <typename T, bool kCapsScores = false> struct FusedText : attention::Fl
         const auto get = [&](int i, float (&value)[1]) { value[0] = head[i]; };
         prepare_head<1>(a, this->index, is_query, is_key, kWarp, get, [&](int i, float (&value)[1]) { put(i, value[0]); });
     }
+
+    static DS_INLINE void write(const Attention& a, int index, int i, float value)
+    {
+        kernels::write<1>(a.out, FusedText::first_output(a, index) + i, {value});
+    }
 };
 
 // A block takes one head of several tokens.
 template <typename T, int N> __global__ __launch_bounds__(attention::kThreads) void place_prompt_heads(Attention a, Prompt p, int lanes)
 {
-    const int heads = a.heads.queries + 2 * a.heads.keys, which = blockIdx.x % heads, key = which - a.heads.queries;
+    const int skipped = p.queries ? 0 : a.heads.queries, heads = a.heads.queries + 2 * a.heads.keys - skipped;
+    const int which = skipped + blockIdx.x % heads, key = which - a.heads.queries;
     const int wanted = (blockIdx.x / heads * attention::kThreads + threadIdx.x) / lanes, row = min(wanted, a.batch - 1);
     const bool is_query = key < 0, is_key = !is_query && key < a.heads.keys;
-    const FusedText<T> text(a, row / p.tokens, is_query ? 0 : key % a.heads.keys, 0);
+    const FusedText<T> text(a, row, is_query ? 0 : key % a.heads.keys, 0);
     T* target = is_query ? static_cast<T*>(p.queries) + (int64_t(row) * a.heads.queries + which) * a.heads.padded_size()
-                         : (is_key ? text.keys : text.values) + text.offset(a, text.end + row % p.tokens);
+                         : (is_key ? text.keys : text.values) + text.offset(a, text.end);
     const auto get = [&](int i, float (&values)[N]) {
         const int column = which * a.heads.size + i;
         const Output<N> output(p.qkv, true, row, column);
@@ -102,7 +113,7 @@ template <typename T, int N> __global__ __launch_bounds__(attention::kThreads) v
 __global__ __launch_bounds__(kLargestHead) void rotary_angles(Frequencies f, float* cosines, float* sines)
 {
     const float frequency = read(f.frequencies.data, f.frequencies.type, threadIdx.x % (blockDim.x / 2));
-    const float angle = f.positions[int64_t(blockIdx.x) * f.position_stride] * frequency;
+    const float angle = (f.positions[int64_t(blockIdx.x) * f.position_stride] + f.position_offset) * frequency;
     cosines[blockIdx.x * blockDim.x + threadIdx.x] = cosf(angle) * f.scale;
     sines[blockIdx.x * blockDim.x + threadIdx.x] = sinf(angle) * f.scale;
 }
@@ -122,7 +133,7 @@ void place_prompt(const Attention& a, const Prompt& p, Stream stream)
                          are_aligned(a.rotary.cos, a.rotary.sin, a.heads.query_norm.gain, a.heads.key_norm.gain);
     int lanes = 1;
     while (lanes < kWarp && lanes * (in_runs ? kRun : 1) < a.heads.size) lanes *= 2;
-    const dim3 grid(ceil_div(a.batch, attention::kThreads / lanes) * (a.heads.queries + 2 * a.heads.keys));
+    const dim3 grid(ceil_div(a.batch, attention::kThreads / lanes) * ((p.queries ? a.heads.queries : 0) + 2 * a.heads.keys));
     dispatch(a.cache.type, [&](auto element) {
         using T = decltype(element);
         platform::launch(in_runs ? place_prompt_heads<T, kRun> : place_prompt_heads<T, 1>, grid, attention::kThreads, 0, stream, a, p,
@@ -133,19 +144,20 @@ void place_prompt(const Attention& a, const Prompt& p, Stream stream)
 AttentionVariant attention_variant(const Attention& a)
 {
     static_assert(attention::kThreads / (kLargestHead / attention::kSlice) * attention::kDeepest == kKeysOfOneVariant);
-    const attention::Plan plan = attention::flat_plan(a);
+    const attention::Plan plan = attention::flat_plan(a, a.tokens);
     return {plan.splits > 1, plan.groups(a.heads, a.batch)};
 }
 
 void attend(const Attention& a, Stream stream)
 {
     using namespace attention;
-    const Plan plan = flat_plan(a);
+    const Plan plan = flat_plan(a, a.tokens);
+    const int spare_blocks = plan.splits == 1 ? a.upcoming.blocks[0] + a.upcoming.blocks[1] + a.upcoming.blocks[2] : 0;
     dispatch(a.cache.type, [&](auto element) {
         using Plain = FusedText<decltype(element)>;
         using Capped = FusedText<decltype(element), true>;
-        if (a.heads.soft_cap) (plan.groups(a.heads, a.batch) ? launch<Capped, kGroup> : launch<Capped, 1>)(a, plan, stream);
-        else (plan.groups(a.heads, a.batch) ? launch<Plain, kGroup> : launch<Plain, 1>)(a, plan, stream);
+        if (a.heads.soft_cap) (plan.groups(a.heads, a.batch) ? launch<Capped, kGroup> : launch<Capped, 1>)(a, plan, stream, spare_blocks);
+        else (plan.groups(a.heads, a.batch) ? launch<Plain, kGroup> : launch<Plain, 1>)(a, plan, stream, spare_blocks);
     });
 }
 

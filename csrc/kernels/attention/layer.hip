@@ -10,10 +10,11 @@ template <typename T> struct LayerText : attention::FlatText<LayerAttention, T, 
         T mask, alibi;
         bool exists;
     };
+    static constexpr bool stores_token = true;
     const T *mask, *alibi;
 
     DS_INLINE LayerText(const LayerAttention& a, int index, int key_head, int head)
-        : attention::FlatText<LayerAttention, T, T>(a, index, key_head)
+        : attention::FlatText<LayerAttention, T, T>(a, index, key_head, index, 0)
     {
         const auto row_of = [&](const Addend& x) { return static_cast<const T*>(x.data) + index * x.text_stride + head * x.head_stride; };
         mask = row_of(a.mask), alibi = row_of(a.alibi);
@@ -38,6 +39,11 @@ template <typename T> struct LayerText : attention::FlatText<LayerAttention, T, 
             if (is_query || is_key) pair.turn(first, second);
             put(pair.first, first), put(pair.second, second);
         }
+    }
+
+    static DS_INLINE void write(const LayerAttention& a, int index, int i, float value)
+    {
+        assign(static_cast<T*>(a.out)[LayerText::first_output(a, index) + i], value);
     }
 };
 

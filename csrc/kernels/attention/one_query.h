@@ -38,6 +38,18 @@ struct Merged {
     DS_INLINE float result() const { return total == 0 ? 0 : value / total; }
 };
 
+DS_INLINE void fetch_to_cache(const Upcoming& upcoming, int block, float* unused)
+{
+    constexpr int kLoads = Upcoming::kBytesOfBlock / sizeof(platform::Bytes16) / kThreads;
+    const int second = block - upcoming.blocks[0], third = second - upcoming.blocks[1];
+    const void* data = second < 0 ? upcoming.data[0] : third < 0 ? upcoming.data[1] : upcoming.data[2];
+    const auto* from = static_cast<const platform::Bytes16*>(data) + (second < 0 ? block : third < 0 ? second : third) * kLoads * kThreads;
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kLoads; i++) bits |= from[i * kThreads + threadIdx.x].x;
+    if (threadIdx.x == bits) *unused = 0;  // or the compiler would drop the loads
+}
+
 // A block takes one split of the keys of G query heads. `lanes` neighbouring threads take one key.
 template <typename Text, int G>
 __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename Text::Call a, int lanes, int keys_in_split)
@@ -48,6 +60,8 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
     const int padded = a.heads.padded_size(), group = a.heads.queries / a.heads.keys, chunks = ceil_div(group, G);
     float *fresh = shared, *shares = shared + (G + 2) * padded;  // the queries, the key and the value; a share for each warp
     const int index = blockIdx.x / (a.heads.keys * chunks), key_head = blockIdx.x / chunks % a.heads.keys;
+    if constexpr (std::is_same_v<typename Text::Call, Attention>)
+        if (index >= a.batch) return fetch_to_cache(a.upcoming, blockIdx.x - a.batch * a.heads.keys * chunks, shared);
     const int chunk = blockIdx.x % chunks, first_head = key_head * group + chunk * G, heads = min(G, group - chunk * G);
     const int warp = threadIdx.x / kWarp, teams = kThreads / lanes, team = threadIdx.x / lanes;
     const int slice = threadIdx.x % lanes * kSlice;
@@ -82,7 +96,8 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
             T stored;
             assign(stored, element);
             fresh[warp * padded + i] = is_query ? element * a.heads.scale : to_float(stored);
-            if (!is_query && has_new_token && chunk == 0) (is_key ? text.keys : text.values)[text.offset(a, text.end) + i] = stored;
+            if (!is_query && has_new_token && chunk == 0 && text.stores_token)
+                (is_key ? text.keys : text.values)[text.offset(a, text.end) + i] = stored;
         });
     }
     __syncthreads();
@@ -167,7 +182,7 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
         const int64_t head = int64_t(index) * a.heads.queries + first_head + g;
         const Merged merged(shares + g * kWarps * stride, kWarps, stride, padded, i);
         if (gridDim.y == 1) {
-            assign(Text::output(a, index)[(first_head + g) * a.heads.size + i], merged.result());
+            Text::write(a, index, (first_head + g) * a.heads.size + i, merged.result());
             continue;
         }
         float* share = a.workspace + (head * gridDim.y + blockIdx.y) * stride;
@@ -180,7 +195,7 @@ template <typename Text> __global__ __launch_bounds__(kLargestHead) void merge_s
 {
     const int padded = a.heads.padded_size(), stride = share_size(padded);
     const Merged merged(a.workspace + int64_t(blockIdx.x) * splits * stride, splits, stride, padded, threadIdx.x);
-    assign(Text::output(a, blockIdx.x / a.heads.queries)[blockIdx.x % a.heads.queries * a.heads.size + threadIdx.x], merged.result());
+    Text::write(a, blockIdx.x / a.heads.queries, blockIdx.x % a.heads.queries * a.heads.size + threadIdx.x, merged.result());
 }
 
 // How the keys are shared out among threads and blocks.
@@ -205,10 +220,10 @@ struct Plan {
     }
 };
 
-template <typename Text, int G> void launch(const typename Text::Call& a, const Plan& plan, Stream stream)
+template <typename Text, int G> void launch(const typename Text::Call& a, const Plan& plan, Stream stream, int spare_blocks = 0)
 {
     const int padded = a.heads.padded_size();
-    const dim3 grid(a.batch * a.heads.keys * ceil_div(a.heads.queries / a.heads.keys, G), plan.splits);
+    const dim3 grid(a.batch * a.heads.keys * ceil_div(a.heads.queries / a.heads.keys, G) + spare_blocks, plan.splits);
     const size_t floats = (G + 2) * padded + G * kWarps * share_size(padded);
     platform::launch(attend_keys<Text, G>, grid, kThreads, floats * sizeof(float), stream, a, plan.lanes, plan.keys_in_split);
     if (plan.splits > 1) platform::launch(merge_splits<Text>, dim3(a.batch * a.heads.queries), a.heads.size, 0, stream, a, plan.splits);

@@ -8,7 +8,7 @@ template <typename T> struct PagedText {
     using Call = PagedAttention;
     using Element = T;
     using Sight = bool;
-    static constexpr bool kAppends = false;
+    static constexpr bool kAppends = false, stores_token = false;
     T *keys, *values;
     const T* query;
     platform::InMemory<const int> blocks;
@@ -36,7 +36,10 @@ template <typename T> struct PagedText {
         for (int i = threadIdx.x % kWarp; i < a.heads.size; i += kWarp) put(i, to_float(query[head * a.heads.size + i]));
     }
 
-    static DS_INLINE T* output(const Call& a, int index) { return static_cast<T*>(a.out) + a.atoms[index].first_query * a.out_stride; }
+    static DS_INLINE void write(const Call& a, int index, int i, float value)
+    {
+        assign(static_cast<T*>(a.out)[a.atoms[index].first_query * a.out_stride + i], value);
+    }
 };
 
 }  // namespace

@@ -35,6 +35,25 @@ DS_INLINE float read(const void* data, Type type, int64_t index)
     return type == Type::Float16 ? to_float(Float16{bits}) : to_float(BFloat16{bits});
 }
 
+// To the nearest value of the type.
+DS_INLINE float rounded(Type type, float value)
+{
+    const auto as = [&](auto element) { return assign(element, value), to_float(element); };
+    return type == Type::Float32 ? value : type == Type::Float16 ? as(Float16()) : as(BFloat16());
+}
+
+// With an offset of 32 bits, AMD's loads keep an address that all threads share in scalar registers.
+template <typename T> DS_INLINE const T* advanced(const T* address, unsigned elements)
+{
+    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(address) + elements * unsigned(sizeof(T)));
+}
+
+template <int N> DS_INLINE void clear(float (&values)[N])
+{
+#pragma unroll
+    for (float& value : values) value = 0;
+}
+
 template <typename T> constexpr int kPerLoad = sizeof(platform::Bytes16) / sizeof(T);
 
 // N neighbouring elements in registers. They are loaded 16 bytes at a time, and widened when they are used.

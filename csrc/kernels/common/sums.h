@@ -48,6 +48,37 @@ template <int kWarps, int N> DS_INLINE void block_sums(float (&values)[N], float
     }
 }
 
+// Gives every thread the merger of all their values. T is a struct of 32-bit fields with a `merge`.
+template <int kThreads, typename T> DS_INLINE T across_block(T value)
+{
+    constexpr int kWords = sizeof(T) / sizeof(int), kWarps = kThreads / kWarp;
+    __shared__ int partial[kWarps + 1][kWords];
+    const auto across_warp = [&] {
+#pragma unroll
+        for (int distance = 1; distance < kWarp; distance *= 2) {
+            int words[kWords];
+            T other;
+            __builtin_memcpy(words, &value, sizeof(T));
+#pragma unroll
+            for (int& word : words) word = shuffle_xor(word, distance);
+            __builtin_memcpy(&other, words, sizeof(T));
+            value.merge(other);
+        }
+    };
+    across_warp();
+    if (threadIdx.x % kWarp == 0) __builtin_memcpy(partial[threadIdx.x / kWarp], &value, sizeof(T));
+    __syncthreads();
+    if (threadIdx.x < kWarp) {
+        static_assert(kWarps == kWarp);
+        __builtin_memcpy(&value, partial[threadIdx.x], sizeof(T));
+        across_warp();
+        if (threadIdx.x == 0) __builtin_memcpy(partial[kWarps], &value, sizeof(T));
+    }
+    __syncthreads();
+    __builtin_memcpy(&value, partial[kWarps], sizeof(T));
+    return value;
+}
+
 // A team of threads, a power of two, takes one row. A block holds one large team, or several small ones.
 constexpr int kLargestTeam = 512;
 

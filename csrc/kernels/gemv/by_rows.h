@@ -1,13 +1,14 @@
-// Products with weights laid out [outputs, inputs], as torch.nn.Linear has them.
+// GEMVs with weights laid out [outputs, inputs], as torch.nn.Linear has them.
 #pragma once
 
 #include "ends.h"
 
 namespace ds_rocm_compat::kernels::by_rows {
 
-constexpr int kThreads = 128;
-constexpr int kRows = 4;  // of the weights, for each team: one load of the inputs serves them all
-constexpr int kEnoughBlocks = 4096;
+constexpr int kFewestThreads = 64;  // a wave on CDNA
+constexpr int kMostThreads = 512;
+constexpr int kEnoughThreads = 1 << 17;  // in a launch
+constexpr int kTallestGrid = 65535;
 
 template <int R> constexpr int kDepth = R == 1 ? 2 : 1;  // loads in flight, for each row
 
@@ -17,103 +18,142 @@ template <typename W, int V, bool kNorm = true, bool kStreams = true> struct Pla
     using Gain = W;
     static constexpr int kSize = V;
     static constexpr bool kHasNorm = kNorm;
+    // The rows that a block takes. One load of the inputs serves them all, and several sequences have more inputs.
+    template <int R> static constexpr int kRows = R == 1 ? 4 : 8;
     const W* data;
 
     DS_INLINE void point(const Linear& linear, const void* matrix, int row)
     {
         data = static_cast<const W*>(matrix) + int64_t(row) * linear.inputs;
     }
-    template <bool kOnce> DS_INLINE void load(Weights& weights, int k) const { weights.template load<kOnce && kStreams>(data + k); }
+    template <bool kOnce> DS_INLINE void load(Weights& weights, unsigned k) const
+    {
+        weights.template load<kOnce && kStreams>(advanced(data, k));
+    }
     static DS_INLINE float scale(const Linear&, int) { return 1; }
 };
 
-// A team of warps takes kRows rows for R texts, whose inputs are of type X.
-template <typename X, typename Row, int R> __global__ __launch_bounds__(kThreads) void product_rows(Product p, int team_size)
+// The neighbouring outputs that a block computes. They lie in one part, or with a gate in the same rows of two.
+template <int kRows> struct Tile {
+    int part = 0, first_row, first_output, size, count;
+
+    DS_INLINE Tile(const Linear& linear, int index) : size(linear.gated ? kRows / 2 : kRows)
+    {
+        const int first = linear.parts[0].outputs, second = linear.parts[1].outputs;
+        const int in_first = ceil_div(first, kRows), in_second = ceil_div(second, kRows);
+        if (!linear.gated) part = (index >= in_first) + (index >= in_first + in_second);
+        const Place place{part};
+        first_row = (index - place.pick(0, in_first, in_first + in_second)) * size;
+        first_output = first_row + place.pick(0, first, first + second);
+        count = min(size, place.pick(first, second, linear.parts[2].outputs) - first_row);
+    }
+
+    static int count_in(const Linear& linear)
+    {
+        if (linear.gated) return ceil_div(linear.outputs(), kRows / 2);
+        int tiles = 0;
+        for (const Matrix& part : linear.parts) tiles += ceil_div(part.outputs, kRows);
+        return tiles;
+    }
+};
+
+// A block takes a tile for R sequences, whose inputs are of type X. An RMS norm only scales the sums, so it is applied last.
+template <typename X, typename Row, int R> __global__ __launch_bounds__(kMostThreads) void product_rows(Product p)
 {
     using W = typename Row::Gain;
-    constexpr int U = kDepth<R>, V = Row::kSize, S = V < kRun ? V : kRun;
-    __shared__ float partial[kThreads / kWarp][R * kRows];
+    constexpr int U = kDepth<R>, V = Row::kSize, S = V < kRun ? V : kRun, kRows = Row::template kRows<R>;
+    __shared__ float partial[kMostThreads / kWarp][R * kRows + R];  // the sums, then the inputs' squares
     const Linear& linear = p.linear;
-    const int width = linear.inputs, member = threadIdx.x & (team_size - 1), stride = team_size * V;
-    const int per_team = linear.gated ? kRows / 2 : kRows;
-    const int first_output = (blockIdx.y * kThreads + threadIdx.x) / team_size * per_team;
+    const Tile<kRows> tile(linear, blockIdx.z * gridDim.y + blockIdx.y);
+    if (tile.count <= 0) return;
+    const unsigned width = linear.inputs, stride = blockDim.x * V;
     const W* gains = Row::kHasNorm ? static_cast<const W*>(linear.norm.gain) : nullptr;
-    const W* shifts = Row::kHasNorm ? static_cast<const W*>(linear.norm.shift) : nullptr;
+    const void* matrix = Place{tile.part}.pick(linear.parts[0].weight, linear.parts[1].weight, linear.parts[2].weight);
+    const Inputs<X, R> inputs(p, blockIdx.x * R);
     Row rows[kRows];
 #pragma unroll
     for (int o = 0; o < kRows; o++) {
-        const int output = min(first_output + (linear.gated ? o % (kRows / 2) : o), linear.outputs() - 1);
-        const Place place = linear.gated ? Place{o / (kRows / 2), output} : place_of(linear, output);
-        const void* matrix = place.pick(linear.parts[0].weight, linear.parts[1].weight, linear.parts[2].weight);
-        rows[o].point(linear, matrix, place.row);
+        const bool is_second = linear.gated && o >= kRows / 2;
+        const int row = tile.first_row + min(is_second ? o - kRows / 2 : o, tile.count - 1);
+        rows[o].point(linear, is_second ? linear.parts[1].weight : matrix, row);
     }
 
+    Pack<X, S> given[U][R];
+    Pack<W, S> gain[U];
     typename Row::Weights weights[U][kRows];
-    Pack<W, S> gain[U], shift[U] = {};
-    const auto fetch = [&](int start) {
+    const auto fetch_inputs = [&](int u, unsigned k) {
+#pragma unroll
+        for (int r = 0; r < R; r++) given[u][r].load(advanced(inputs.rows[r], k));
+    };
+    // AMD's loads return in order, so the inputs, which are in a cache, go first.
+    const auto fetch = [&](unsigned start) {
 #pragma unroll
         for (int u = 0; u < U; u++) {
-            const int k = min(start + u * stride, width - V);
-#pragma unroll
-            for (int o = 0; o < kRows; o++) rows[o].template load<R == 1>(weights[u][o], k);
-            if (gains) gain[u].load(gains + k);
-            if (shifts) shift[u].load(shifts + k);
+            fetch_inputs(u, min(start + u * stride, width - V));
+            if (gains) gain[u].load(advanced(gains, min(start + u * stride, width - V)));
         }
+#pragma unroll
+        for (int i = 0; i < U * kRows; i++)
+            rows[i % kRows].template load<R == 1>(weights[i / kRows][i % kRows], min(start + i / kRows * stride, width - V));
     };
-    int start = member * V;
+    unsigned start = threadIdx.x * V;
     fetch(start);
-    const int text = member / kRows, slot = member % kRows;
-    const Output<> output(p, text < R && slot < per_team, blockIdx.x * R + text, first_output + slot);
-    const float scale = output.exists ? Row::scale(linear, first_output + slot) : 0;
-    Inputs<X, R> inputs(p, blockIdx.x * R);
-    if (Row::kHasNorm) inputs.template measure<kThreads>(linear);
+    const int sequence = threadIdx.x / kRows, slot = threadIdx.x % kRows;
+    const Output<> output(p, sequence < R && slot < tile.count, blockIdx.x * R + sequence, tile.first_output + slot);
+    float scale = output.exists ? Row::scale(linear, tile.first_output + slot) : 0;
 
-    float sums[R * kRows] = {};
+    float sums[R * kRows] = {}, squares[R] = {};
     while (true) {
 #pragma unroll
         for (int part = 0; part < U * V; part += S) {
-            const int u = part / V, offset = part % V, k = start + u * stride;
-            Pack<X, S> given[R];
-#pragma unroll
-            for (int r = 0; r < R; r++) given[r].load(inputs.rows[r] + min(k, width - V) + offset);
+            const int u = part / V, offset = part % V;
+            const unsigned k = start + u * stride;
+            if (offset) fetch_inputs(u, min(k, width - V) + offset);
             float x[R][S];
 #pragma unroll
-            for (int i = 0; i < R * S; i++) x[i / S][i % S] = given[i / S][i % S];
+            for (int i = 0; i < R * S; i++) x[i / S][i % S] = u == 0 || k < width ? given[u][i / S][i % S] : 0;
             if (gains) {
 #pragma unroll
-                for (int i = 0; i < R * S; i++)
-                    x[i / S][i % S] = inputs.normalised(i / S, x[i / S][i % S], gain[u][i % S] + linear.norm.gain_offset, shift[u][i % S]);
+                for (int i = 0; i < R * S; i++) {
+                    float& value = x[i / S][i % S];
+                    squares[i / S] = fmaf(value, value, squares[i / S]);
+                    value *= gain[u][i % S] + linear.norm.gain_offset;
+                }
             }
 #pragma unroll
-            for (int i = 0; i < R * kRows; i++) {
-                float sum = sums[i];
+            for (int i = 0; i < kRows * S; i++) {
+                const float weight = weights[u][i / S][offset + i % S];
 #pragma unroll
-                for (int v = 0; v < S; v++) sum += weights[u][i % kRows][offset + v] * x[i / kRows][v];
-                if (k < width) sums[i] = sum;
+                for (int r = 0; r < R; r++) sums[r * kRows + i / S] = fmaf(weight, x[r][i % S], sums[r * kRows + i / S]);
             }
         }
         if ((start += U * stride) >= width) break;
         fetch(start);
     }
+    if (threadIdx.x * V >= width) clear(sums), clear(squares);
 
-    const int warp = threadIdx.x / kWarp;
-    warp_sums<1>(sums, partial[warp]);
+    warp_sums<1>(sums, partial[threadIdx.x / kWarp]);
+    if (gains) warp_sums<1>(squares, partial[threadIdx.x / kWarp] + R * kRows);
     __syncthreads();
     if (!output.exists) return;
-    float sum = 0, second_sum = 0;
-    for (int i = warp; i < warp + team_size / kWarp; i++) sum += partial[i][member], second_sum += partial[i][member ^ kRows / 2];
-    output.finish(p, {sum * scale}, {second_sum});
+    float sum = 0, second_sum = 0, square_sum = 0;
+    for (unsigned warp = 0; warp < blockDim.x / kWarp; warp++) {
+        sum += partial[warp][threadIdx.x], second_sum += partial[warp][threadIdx.x ^ kRows / 2];
+        if (gains) square_sum += partial[warp][R * kRows + sequence];
+    }
+    if (gains) scale *= rsqrtf(square_sum / width + linear.norm.epsilon);
+    output.finish(p, {sum * scale}, {second_sum * scale});
 }
 
+// The norm must not be centred.
 template <typename X, typename Row, int R> void launch(const Product& p, Stream stream)
 {
-    const int teams = ceil_div(p.linear.outputs(), p.linear.gated ? kRows / 2 : kRows), chunks = ceil_div(p.batch, R);
-    // Small teams have less to sum up, but a small matrix needs large ones to keep the GPU busy.
-    int team_size = kWarp;
-    const auto blocks = [&] { return ceil_div(teams, kThreads / team_size); };
-    while (team_size < kThreads && team_size * Row::kSize * kDepth<R> < p.linear.inputs && blocks() * chunks * R < kEnoughBlocks)
-        team_size *= 2;
-    platform::launch(product_rows<X, Row, R>, dim3(chunks, blocks()), kThreads, 0, stream, p, team_size);
+    const int tiles = Tile<Row::template kRows<R>>::count_in(p.linear), chunks = ceil_div(p.batch, R);
+    const int sheets = ceil_div(tiles, kTallestGrid), loads = ceil_div(p.linear.inputs, Row::kSize * kDepth<R>);
+    // Small blocks have less to sum up, but a small matrix needs large ones to keep the GPU busy.
+    int threads = kFewestThreads;
+    while (threads < kMostThreads && threads < loads && int64_t(threads) * tiles * chunks * R < kEnoughThreads) threads *= 2;
+    platform::launch(product_rows<X, Row, R>, dim3(chunks, ceil_div(tiles, sheets), sheets), threads, 0, stream, p);
 }
 
 }  // namespace ds_rocm_compat::kernels::by_rows

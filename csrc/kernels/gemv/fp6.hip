@@ -33,6 +33,7 @@ struct Fp6Row {
     using Gain = Float16;
     static constexpr int kSize = kFp6Run;
     static constexpr bool kHasNorm = false;
+    template <int> static constexpr int kRows = 4;
     const platform::Bytes16* words;
     const uint64_t* last_words;
 
@@ -42,9 +43,9 @@ struct Fp6Row {
         words = static_cast<const platform::Bytes16*>(matrix) + first, last_words = static_cast<const uint64_t*>(linear.last_words) + first;
     }
 
-    template <bool kOnce> DS_INLINE void load(Weights& weights, int k) const
+    template <bool kOnce> DS_INLINE void load(Weights& weights, unsigned k) const
     {
-        const unsigned run = unsigned(k) / kSize;
+        const unsigned run = k / kSize;
         weights = {kOnce ? platform::load_once(words + run) : words[run], last_words[run]};
     }
 

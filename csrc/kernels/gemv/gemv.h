@@ -33,6 +33,13 @@ struct Linear {
     constexpr int outputs() const { return gated ? parts[0].outputs : parts[0].outputs + parts[1].outputs + parts[2].outputs; }
 };
 
+// For a GEMV whose inputs are split over blocks. The arrivals are 0 before a launch, and after it.
+struct SplitWorkspace {
+    static constexpr unsigned kMostBlocks = 256, kMostSplits = 8, kSumsOfBlock = 256;
+    int arrivals[kMostBlocks];
+    float sums[kMostBlocks * kSumsOfBlock];
+};
+
 struct Product {
     Linear linear;
     int batch;
@@ -40,12 +47,13 @@ struct Product {
     float* out;  // optional
     int accumulate;  // add to what `out` holds
     Array copy;  // of `out`; optional
+    SplitWorkspace* workspace;  // `multiply` needs one if the weights have their inputs first
 };
 
-enum class Gemv { Unaligned, OneRow, FourRows };
+enum class Gemv { Unaligned, OneRow, FourRows, OneRowSplit, FourRowsSplit };
 Gemv gemv_variant(const Product& product);
 
-// The inputs are fp32.
+// The inputs are fp32. A centred norm needs weights with their inputs first.
 void multiply(const Product& product, Stream stream);
 // The inputs have the weights' type. There is no norm, and 16-byte loads can walk every array.
 void multiply_typed(const Product& product, Stream stream);
@@ -58,7 +66,7 @@ struct Sums {
     Type type;
 };
 void complete(const Product& product, const Sums& sums, Stream stream);
-
-void widen(Array from, float* to, int count, Stream stream);
+// Both in one launch, where the second takes the first's `out`.
+void complete_and_normalise(const Product& product, const Sums& sums, const Product& next, Stream stream);
 
 }  // namespace ds_rocm_compat::kernels

@@ -8,8 +8,8 @@ namespace {
 template <typename W, int R> void launch_typed(const Product& p, Stream stream)
 {
     constexpr int V = kPerLoad<W>;
-    (p.linear.inputs_first ? by_columns::launch<W, W, V, R, false> : by_rows::launch<W, by_rows::PlainRow<W, V, false, false>, R>)(p,
-                                                                                                                                   stream);
+    (p.linear.inputs_first ? by_columns::launch_narrow<W, W, V, R, false>
+                           : by_rows::launch<W, by_rows::PlainRow<W, V, false, false>, R>)(p, stream);
 }
 
 }  // namespace

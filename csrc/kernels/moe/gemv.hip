@@ -41,7 +41,7 @@ __global__ __launch_bounds__(Cell::kThreads) void pick_sums(Product p, const voi
 void multiply_by_experts(const Product& p, const int64_t* ends, int experts, Stream stream)
 {
     const int most_runs = (p.batch + (kTexts - 1) * (p.batch < experts ? p.batch : experts)) / kTexts;
-    const dim3 grid(most_runs, ceil_div(p.linear.outputs(), by_columns::kStrip));
+    const dim3 grid(most_runs, ceil_div(p.linear.outputs(), by_columns::kNarrowStrip));
     dispatch_16(p.linear.type, [&](auto element) {
         platform::launch(product_experts<decltype(element)>, grid, by_columns::kBlock<kTexts>, 0, stream, p, ends, experts);
     });

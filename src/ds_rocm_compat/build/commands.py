@@ -80,7 +80,7 @@ def compile_commands(plan: Plan, toolchain: Toolchain, archs: tuple[str, ...]) -
 def link_command(plan: Plan, toolchain: Toolchain) -> Command:
     op = plan.op
     # torch's folder comes first: its wheel brings the HIP libraries that this process runs on.
-    libraries = ["-Ltorch/lib", "-lc10", *([] if op.is_ours else ["-ltorch_cpu", "-ltorch", "-ltorch_python"])]
+    libraries = ["-Ltorch/lib", "-lc10", "-ltorch_cpu", *([] if op.is_ours else ["-ltorch", "-ltorch_python"])]
     if toolchain.rocm:
         libraries += ["-Lrocm/lib", "-Lrocm/lib64", *([] if op.is_ours else ["-lc10_hip", "-ltorch_hip"])]
         libraries += [_hip_runtime(plan, toolchain.rocm)]

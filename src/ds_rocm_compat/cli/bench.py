@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..builders.installed import builders
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         slowest = max(timing.contest_of(models, timing.time_forward, timing.Work(tokens=1), rounds=1).values())
         work = timing.Work(tokens=max(1, min(timing.Work.tokens, int(ROUND_MILLISECONDS / slowest))))
         rounds = 5 if slowest < ROUND_MILLISECONDS else 1
-        timers = {"forward": timing.time_forward, "generate": timing.time_generate}
+        timers: dict[str, Callable[..., float]] = {"forward": timing.time_forward, "generate": timing.time_generate}
         times = {name: timing.contest_of(models, timer, work, rounds) for name, timer in timers.items()}
     except torch.cuda.OutOfMemoryError:
         raise CompatError("The GPU has too little free memory. Close other programs, or pass --layers 8.") from None

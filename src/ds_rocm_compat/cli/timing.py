@@ -24,6 +24,7 @@ class Work:
     prompt: int = 100
     tokens: int = 64  # in each round
     beams: int = 1
+    samples: bool = True
 
 
 def random_model(settings: Mapping[str, Any], dtype: torch.dtype) -> Any:
@@ -59,39 +60,41 @@ def prompt_for(model: Any, work: Work) -> Any:
     return torch.randint(3, model.config.vocab_size, (work.batch, work.prompt), generator=generator).cuda()
 
 
-def time_forward(model: Any, work: Work) -> float:
-    """Seconds for one `forward` of one more token."""
-    ids = prompt_for(model, work)
-    mask = ids.new_ones(work.batch, work.prompt + work.tokens)
+def time_forward(model: Any, work: Work, step_tokens: int = 1) -> float:
+    """Seconds for one `forward` of one more token, or of a few."""
+    ids, end = prompt_for(model, work), work.prompt + work.tokens
+    mask, positions = ids.new_ones(work.batch, end), torch.arange(end, device="cuda").expand(work.batch, -1)
     name, cache = list(model(ids, use_cache=True).items())[1]
     steps = [
-        {"attention_mask": mask[:, : past + 1].clone(), "position_ids": torch.full_like(ids[:, :1], past)}
-        for past in range(work.prompt, work.prompt + work.tokens)
+        {
+            "attention_mask": mask[:, : past + step_tokens].clone(),
+            "position_ids": positions[:, past : past + step_tokens].clone(),
+        }
+        for past in range(work.prompt, end, step_tokens)
     ]
-    token = ids[:, :1].clone()
+    token = ids[:, :step_tokens].clone()
 
     def run() -> None:
         past = cache
         for step in steps:
             past = model(token, use_cache=True, **step, **{name: past})[1]
 
-    return seconds(run) / work.tokens
+    return seconds(run) / len(steps)
 
 
 def time_generate(model: Any, work: Work, **settings: Any) -> float:
-    """Seconds for each token of `generate` after the first."""
-    ids, marks = prompt_for(model, work), []
-
-    def mark(tokens: Any, scores: Any) -> Any:
-        if tokens.shape[1] in (work.prompt, work.prompt + work.tokens):
-            torch.cuda.synchronize()
-            marks.append(time.perf_counter())
-        return scores
-
-    length = {"max_new_tokens": work.tokens + 1, "eos_token_id": model.config.vocab_size}  # which never comes
-    settings = {**SAMPLING, **length, "num_beams": work.beams, "pad_token_id": 0, **settings}
-    model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[mark], **settings)
-    return (marks[1] - marks[0]) / work.tokens
+    """Seconds for each token of `generate` after the first: what more tokens add to a call for one."""
+    ids = prompt_for(model, work)
+    never_ends = {"eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+    settings = {
+        **(SAMPLING if work.samples else {"do_sample": False}),
+        **never_ends,
+        "num_beams": work.beams,
+        **settings,
+    }
+    generate = functools.partial(model.generate, ids, attention_mask=torch.ones_like(ids), **settings)
+    longer, shortest = (seconds(functools.partial(generate, max_new_tokens=count)) for count in (work.tokens + 1, 1))
+    return (longer - shortest) / work.tokens
 
 
 def contest(timers: Mapping[str, Callable[[], float]], rounds: int, warm_ups: int = 1) -> dict[str, float]:

@@ -28,13 +28,13 @@ def apply(module: ModuleType) -> None:
         if settings.inference_tp_size > 1:
             warn("the hybrid engine generates with the whole model on each GPU, whatever inference_tp_size says")
             settings.inference_tp_size = 1
+        # Unless they are pinned, ZeRO-3 gathers each module's weights only while it runs.
+        if fused.is_enabled() and (engine.gather_all_layers or not engine.Z3_enabled):
+            fused.fuse(model, announce=False)  # it is in training mode until it generates
         create(engine)
         if hasattr(model, "generate"):
             engine._generate = functools.partial(_generate, engine, model.generate)
             model.generate = engine.generate
-        # Unless they are pinned, ZeRO-3 gathers each module's weights only while it runs.
-        if fused.is_enabled() and (engine.gather_all_layers or not engine.Z3_enabled):
-            fused.fuse(model, announce=False)  # it is in training mode until it generates
 
     replace(
         engine_class,

@@ -2,6 +2,7 @@
 
 from .bound import is_enabled
 from .families import family_of
-from .forward import FusedForward, bodies_in, fuse, is_serving
+from .forward import FusedForward, bodies_in, is_serving
+from .route import fuse
 
 __all__ = ["FusedForward", "bodies_in", "family_of", "fuse", "is_enabled", "is_serving"]

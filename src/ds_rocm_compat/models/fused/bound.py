@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,9 @@ class BoundMethod:
     """It pickles and copies with no state, so a copy of the model runs the self-check anew."""
 
     def __init__(self, module: Any, name: str) -> None:
-        self._module, self._name = weakref.ref(module), name  # weak, so that `del model` frees it at once
+        # Weak, so that `del model` frees it at once. Whoever keeps just this method still has the module's contents.
+        self._module: Callable[[], Any] = weakref.ref(module, functools.partial(_unbind, vars(module), name))
+        self._class, self._contents, self._name = type(module), vars(module), name
         self.why_off = "" if is_enabled() else f"{VARIABLE} is off"
         self._said: set[str] = set()
         if not isinstance(self, (_Reducer, _Replicator)):
@@ -48,7 +51,9 @@ class BoundMethod:
     @property
     def module(self) -> Any:
         if (module := self._module()) is None:
-            raise ReferenceError(f"This is the {self._name} of a model that has been deleted.")
+            module = object.__new__(self._class)
+            vars(module).update(self._contents)
+            self._module = lambda: module
         return module
 
     @property
@@ -66,6 +71,11 @@ class BoundMethod:
         if message not in self._said:
             self._said.add(message)
             warn(message)
+
+
+def _unbind(contents: dict[str, Any], name: str, _: object) -> None:
+    """Else the method and the contents of a module that is gone would keep each other alive."""
+    contents.pop(name, None)
 
 
 def _bound_in(state: dict[str, Any]) -> dict[str, type[BoundMethod]]:

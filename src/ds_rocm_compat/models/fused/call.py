@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hf.interface import leaves_embeddings_unscaled, make_output, parameter_names
+from ..hf.interface import leaves_embeddings_unscaled, looks_for_packing, make_output, parameter_names
 from ..hf.kv_cache import KVCache, new_cache, tokens_in, with_layers
 from ..unsupported import Unsupported, require
-from . import kv_buffers, reader, self_check
-from .decoder import Decoder, Inputs
+from . import kv_buffers, self_check
+from .decoder import Context, Decoder, Inputs
 from .snapshot import Snapshot
 from .spec import Rope
 
@@ -96,18 +96,21 @@ class Call:
             continues = self._cache_position.tolist() == [*range(self.past_tokens, self.past_tokens + self.tokens)]
             require(continues, "cache_position does not continue the cache; leave it out, and pass position_ids")
         if self.tokens > 1:
+            self.is_prefill = self.decoder.is_prefill(self.tokens, self.past_tokens)
             self._check_prompt()
         return self.decoder
 
     def _check_prompt(self) -> None:
-        length, positions = self.past_tokens + self.tokens, self.given.get("position_ids")
+        length = self.past_tokens + self.tokens
+        positions: Any = self.given.get("position_ids")
         require(self.snapshot.supports_prompts, "its attention is not plain")
         require(self.batch * self.tokens <= self.decoder.most_prompt_rows, "the prompt is long")
         # Some releases apply a window in a prompt, but not for a single token.
         require(length < (getattr(self.body.config, "sliding_window", None) or length + 1), "the prompt fills a window")
         if self.mask is None:
-            require(positions is None or (positions.diff() == 1).all(), "the positions may mark packed sequences")
-        elif self.mask.shape == (self.batch, length) and self.mask.all():
+            may_be_packed = positions is not None and looks_for_packing(self.past_tokens)
+            require(not may_be_packed or (positions.diff() == 1).all(), "the positions may mark packed sequences")
+        elif self.is_prefill and self.mask.shape == (self.batch, length) and self.mask.all():
             self.mask = None  # as transformers does, since torch's fastest attention takes no mask
         if not self.past_tokens and self.past is not None:
             KVCache(self.past)  # refuses one that we could not fill
@@ -120,7 +123,7 @@ class Call:
         if not self.past_tokens:
             empty = new_cache(form_of_cache, self.body.config) if self.past is None else self.past
             cache = KVCache(with_layers(empty, self._no_tokens()))
-        kv_buffers.append_tokens(cache, self.decoder, inputs.cache, self.tokens)
+        kv_buffers.append_tokens(cache, self.decoder, inputs.context.cache, self.tokens)
         output_class = getattr(sys.modules[type(self.body).__module__], self.family.output)
         output = make_output(
             output_class, (last, cache.past, (inputs.hidden, *earlier, last) if self.every_layer else None)
@@ -132,6 +135,17 @@ class Call:
         inputs = self._inputs(self._read_cache())
         last, fault = self_check.run_and_check(self.decoder, *self.snapshot.spec_of(self.body), inputs)
         return self_check.Finding(self._normed(last).float().cpu(), fault)
+
+    def positions(self) -> Tensor:
+        positions = self.given.get("position_ids")
+        if positions is None and self._cache_position is not None:
+            positions = self._cache_position[None]
+        if positions is None:
+            positions = torch.arange(self.past_tokens, self.past_tokens + self.tokens, device=self.decoder.device)[None]
+        require(
+            positions.shape in ((1, self.tokens), (self.batch, self.tokens)), "position_ids has an unexpected shape"
+        )
+        return positions
 
     def _read_cache(self) -> KVCache:
         """An empty one of the caller's is not touched until the call has been computed."""
@@ -146,7 +160,7 @@ class Call:
             self.autocast or hidden.dtype == self.decoder.dtype, "the embeddings have another dtype than the weights"
         )
         groups = kv_buffers.claim_room(cache, self.decoder, self.batch, self.tokens)
-        return Inputs(hidden, groups, self.past_tokens, self._weights_of, ropes, self.mask, self.autocast)
+        return Inputs(hidden, Context(groups, self.past_tokens, ropes, self.mask), self.autocast)
 
     def _normed(self, last: Tensor) -> Tensor:
         return (
@@ -160,14 +174,7 @@ class Call:
         )
         if leaves_embeddings_unscaled(body):
             hidden = hidden * torch.tensor(body.config.hidden_size**0.5, dtype=hidden.dtype, device="cpu")
-        positions = given.get("position_ids")
-        if positions is None and self._cache_position is not None:
-            positions = self._cache_position[None]
-        if positions is None:
-            positions = torch.arange(self.past_tokens, length, device=self.decoder.device)[None]
-        require(
-            positions.shape in ((1, self.tokens), (self.batch, self.tokens)), "position_ids has an unexpected shape"
-        )
+        positions = self.positions()
         if not family.position_embedding:
             return hidden, [rope.at(body, hidden, positions, length, self.autocast) for rope in self.snapshot.ropes]
         hidden = hidden + self._look_up(family.position_embedding, positions)
@@ -180,7 +187,3 @@ class Call:
         if embedding in self.snapshot.plain_embeddings:
             return torch.embedding(self.body._modules[embedding]._parameters["weight"], indices)
         return getattr(self.body, embedding)(indices)
-
-    def _weights_of(self, layer: int, place: int) -> Any:
-        step: Any = self.family.steps[place]
-        return reader.weights_of(self.body._modules[self.family.blocks]._modules[str(layer)], step)

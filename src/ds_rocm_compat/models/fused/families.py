@@ -41,6 +41,7 @@ class Family:
     steps: tuple[StepAt, ...]
     since: tuple[int, int] = (4, 31)  # the first release of transformers that we read it in
     body: str = "Model"
+    causal_lm: str = "ForCausalLM"
     output: str = "BaseModelOutputWithPast"
     blocks: str = "layers"
     embedding: str = "embed_tokens"
@@ -49,6 +50,7 @@ class Family:
     embedding_dropout: str = ""
     gain_offset: float = 0  # what its RMS norms add to their weights
     has_layer_types: bool = False  # which say where attention has a sliding window
+    caps_logits: bool = False
 
     @property
     def embeddings(self) -> tuple[str, str]:
@@ -72,7 +74,15 @@ _GEMMA_REST = (
     LinearAt(_DOWN.paths),
     AddNormAt("post_feedforward_layernorm"),
 )
-_GEMMA = Family("Gemma 2", "Gemma2", (_QKV, _ATTENTION, *_GEMMA_REST), (4, 56), gain_offset=1, has_layer_types=True)
+_GEMMA = Family(
+    "Gemma 2",
+    "Gemma2",
+    (_QKV, _ATTENTION, *_GEMMA_REST),
+    (4, 56),
+    gain_offset=1,
+    has_layer_types=True,
+    caps_logits=True,
+)
 
 # By the name of their folder in transformers.
 FAMILIES = {
@@ -86,6 +96,7 @@ FAMILIES = {
             LinearAt("mlp.c_fc", norm="ln_2", activation="mlp.act"),
             LinearAt("mlp.c_proj", adds_to_residual=True),
         ),
+        causal_lm="LMHeadModel",
         output="BaseModelOutputWithPastAndCrossAttentions",
         blocks="h",
         embedding="wte",

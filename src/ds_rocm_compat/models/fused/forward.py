@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -10,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ...builders.loading import OwnBuilder
-from ...messages import CompatError, say, warn
+from ...messages import CompatError, say
 from ..hf.kv_cache import is_dynamic
 from ..precision import allowed_difference, difference
 from ..report import Route
-from ..unsupported import Unsupported
-from . import sampling
+from ..unsupported import Unsupported, require
 from .bound import BoundMethod, is_out_of_memory
 from .call import Call, given_arguments, new_tokens
 from .families import family_of
@@ -35,22 +33,6 @@ class _Kind(NamedTuple):
 
 def bodies_in(model: Any) -> list[Any]:
     return [module for module in model.modules() if family_of(module)] if isinstance(model, torch.nn.Module) else []
-
-
-def fuse(model: Any, announce: bool = True) -> tuple[Route, ...]:
-    """Builds the kernels if need be, and says what will run. Without `announce`, the first token says it."""
-    routes = []
-    for body in bodies_in(model):
-        if forward := FusedForward.bind(body, "forward"):
-            routes.append(forward.route())
-            if announce:
-                forward.announce(routes[-1].reason)
-        else:
-            routes.append(Route(type(body).__name__, "its forward has been replaced; undo that patch"))
-            warn(str(routes[-1]))
-    for module, name in itertools.product(model.modules(), sampling.METHODS):
-        sampling.FusedProcessors.bind(module, name)
-    return tuple(routes)
 
 
 def is_serving(body: Any) -> bool:
@@ -81,6 +63,19 @@ class FusedForward(BoundMethod):
         elif not self._is_announced:
             self._is_announced = True
             say(str(route))
+
+    def usable_snapshot(self) -> Snapshot:
+        """Raises Unsupported if the kernels cannot run the body as it is now."""
+        snapshot = None if self.why_off else self._current_snapshot(self.module)
+        if not (snapshot and snapshot.decoder):
+            raise Unsupported(snapshot.rejection if snapshot else self.why_off)
+        return snapshot
+
+    def checked_kind(self, call: Call) -> _Kind:
+        """Raises Unsupported unless such a call has passed the self-check."""
+        kind = _kind_of(call)
+        require(not self.why_off and self._verdicts.get(kind), "it has not passed the self-check")
+        return kind
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         body = self.module
@@ -170,5 +165,7 @@ def _kind_of(call: Call) -> _Kind:
     variants = call.decoder.variants(call.batch, call.tokens, call.past_tokens)
     traits = call.snapshot.design, variants, call.batch > 1, call.autocast, type(call.past)
     if call.tokens > 1:
-        return _Kind(True, (*traits, call.past_tokens > 0, "attention_mask" in call.given, call.mask is None))
+        return _Kind(
+            True, (*traits, call.is_prefill, call.past_tokens > 0, "attention_mask" in call.given, call.mask is None)
+        )
     return _Kind(False, traits)

@@ -63,15 +63,19 @@ def claim_room(cache: KVCache, decoder: Decoder, batch: int, count: int) -> list
     return _move_to_new_buffers(cache, decoder, batch, count, with_spare_room=continues)
 
 
+def limits_of(cache: KVCache, groups: Sequence[CacheGroup]) -> list[int | None]:
+    """The most tokens that each group keeps."""
+    first_layers = itertools.accumulate([group.buffer.shape[0] // 2 for group in groups[:-1]], initial=0)
+    return [cache.limits[layer] for layer in first_layers]
+
+
 def append_tokens(cache: KVCache, decoder: Decoder, groups: Sequence[CacheGroup], count: int) -> None:
     """Shows the caller the slots that the kernels wrote."""
     views: list[Tensor] = []
     grown = []
-    for buffer, begin, end in groups:
-        layer = len(views) // 2
-        limit = cache.limits[layer]
+    for (buffer, begin, end), limit in zip(groups, limits_of(cache, groups)):
         grown.append(CacheGroup(buffer, begin if limit is None else max(begin, end + count - limit), end + count))
-        views += _views(grown[-1], decoder.cache_shapes[layer][1])
+        views += _views(grown[-1], decoder.cache_shapes[0][1])
     cache.add_tokens(views, count)
     first_view = weakref.ref(views[0], functools.partial(_newest.pop, id(views[0])))
     _newest[id(views[0])] = _Newest(grown, _purpose(cache, decoder, groups[0].buffer.shape[1]), first_view)

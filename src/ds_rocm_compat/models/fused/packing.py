@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..unsupported import require
-from .spec import AddNorm, Attention, Layer, Linear, Norm, Step
+from .spec import AddNorm, Attention, Ends, Layer, Linear, Norm, Step
 
-MOST_OUTPUTS = 1 << 17  # keeps a launch's grid within bounds
+MOST_OUTPUTS = 1 << 19  # keeps a launch's grid within bounds
 NOT_CONTIGUOUS = "a weight is not contiguous; replace it with its `.contiguous()`"
 MISFIT = "the shapes of its weights do not fit together"
 
@@ -35,6 +35,21 @@ class Packer:
             steps.append(self._step(AddNorm(final_norm)))
             steps[-1].layer, steps[-1].ends_layer = len(layers) - 1, True
         return (self._abi.Step * len(steps))(*steps)
+
+    def pack_ends(self, ends: Ends) -> tuple[Any, Any]:
+        """The embedding, which still lacks its tokens and positions, and the head."""
+        require(ends.head.inputs == self._width, MISFIT)
+        require(all(part.weight.is_contiguous() for part in ends.head.parts), NOT_CONTIGUOUS)
+        vocabulary, positions = len(ends.table), 0 if ends.position_table is None else len(ends.position_table)
+        embedding = self._abi.Embedding(
+            type=self._type,
+            table=self._address(ends.table, vocabulary, self._width),
+            vocabulary=vocabulary,
+            scale=ends.scale,
+            position_table=self._address(ends.position_table, positions, self._width),
+            most_positions=positions,
+        )
+        return embedding, self._linear(ends.head)
 
     def _require_fit(self, layer: Layer) -> None:
         width = self._width

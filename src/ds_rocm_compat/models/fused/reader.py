@@ -28,7 +28,7 @@ def part(block: nn.Module, path: str) -> Any:
     return block
 
 
-def weights_of(block: nn.Module, step: LinearAt) -> Sequence[Tensor]:
+def _weights_of(block: nn.Module, step: LinearAt) -> Sequence[Tensor]:
     """As [outputs, inputs]."""
     weights = []
     for path in step.paths.split():
@@ -82,7 +82,7 @@ def _layer(family: Family, config: Any, block: nn.Module, window: int, rope: int
     return steps
 
 
-def _parameter(module: nn.Module, name: str) -> Any:
+def parameter(module: nn.Module, name: str) -> Any:
     """One that the fingerprint watches."""
     tensor = getattr(module, name, None)
     is_plain = tensor is module._parameters.get(name) and type(tensor) in (nn.Parameter, Tensor, type(None))
@@ -95,17 +95,17 @@ def _parameter(module: nn.Module, name: str) -> Any:
 
 def _matrices(block: nn.Module, step: LinearAt) -> list[Matrix]:
     modules = [part(block, path) for path in step.paths.split()]
-    require(all(_parameter(module, "weight").dim() == 2 for module in modules), "a weight is not a matrix")
-    weights, biases = weights_of(block, step), [_parameter(module, "bias") for module in modules]
+    require(all(parameter(module, "weight").dim() == 2 for module in modules), "a weight is not a matrix")
+    weights, biases = _weights_of(block, step), [parameter(module, "bias") for module in modules]
     if len(biases) < len(weights):
         biases = [None, None] if biases[0] is None else biases[0].chunk(2)
     return list(map(Matrix, weights, biases))
 
 
 def read_norm(family: Family, module: Any) -> Norm:
-    gain = _parameter(module, "weight")
+    gain = parameter(module, "weight")
     if type(module) is torch.nn.LayerNorm:
-        return Norm(gain, _parameter(module, "bias"), module.eps, centred=True)
+        return Norm(gain, parameter(module, "bias"), module.eps, centred=True)
     epsilon = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
     return Norm(gain, None, epsilon, centred=False, gain_offset=family.gain_offset)
 

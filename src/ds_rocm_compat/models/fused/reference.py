@@ -42,6 +42,10 @@ def normed(norm: Norm | None, x: Tensor) -> Tensor:
     return x if norm.shift is None else x + norm.shift
 
 
+def soft_capped(scores: Tensor, cap: float) -> Tensor:
+    return (scores / cap).tanh() * cap if cap else scores
+
+
 def _linear(linear: Linear, x: Tensor, rounded: Rounding) -> Tensor:
     operand = rounded(normed(linear.norm, x))
     parts = [_matmul(part, operand, rounded) for part in linear.parts]
@@ -84,8 +88,7 @@ def attended(step: Attention, queries: Tensor, keys: Tensor, values: Tensor, mas
     (sequences, _, tokens, _), length = queries.shape, keys.shape[2]
     grouped = queries.reshape(sequences, step.kv_heads, -1, step.head_size)
     scores = (grouped @ keys.mT * step.scale).view(sequences, step.heads, tokens, length)
-    if step.soft_cap:
-        scores = (scores / step.soft_cap).tanh() * step.soft_cap
+    scores = soft_capped(scores, step.soft_cap)
     visible = torch.ones(tokens, length, dtype=torch.bool, device=keys.device).tril(length - tokens)
     if step.window:
         visible = visible.triu(length - tokens - step.window + 1)

@@ -27,12 +27,14 @@ class BodyRope(NamedTuple):
 
     def at(self, body: Any, hidden: Tensor, positions: Tensor, length: int, autocast: torch.dtype | None) -> Rope:
         if self.is_fixed and positions.dtype == torch.int64:
-            module, prefix = body._modules[self.name], self.layer_type and f"{self.layer_type}_"
-            return Frequencies(
-                module._buffers[f"{prefix}inv_freq"], vars(module)[f"{prefix}attention_scaling"], positions
-            )
+            return self.frequencies(body, positions)
         module = getattr(body, self.name)
         return Angles(*(module(hidden, positions, self.layer_type) if self.layer_type else module(hidden, positions)))
+
+    def frequencies(self, body: Any, positions: Tensor) -> Frequencies:
+        """Of one that is fixed."""
+        module, prefix = body._modules[self.name], self.layer_type and f"{self.layer_type}_"
+        return Frequencies(module._buffers[f"{prefix}inv_freq"], vars(module)[f"{prefix}attention_scaling"], positions)
 
 
 class BlockRope(NamedTuple):

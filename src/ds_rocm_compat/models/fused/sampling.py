@@ -1,9 +1,11 @@
-"""Gives `generate`'s usual logits processors to two kernels. In torch they take as long as a whole fused forward."""
+"""Gives the usual logits processors to two kernels, for loops other than ours, such as beam search.
+
+In torch they take as long as a whole fused forward.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,20 +13,11 @@ import torch
 from torch import Tensor
 
 from ...builders.loading import OwnBuilder
-from ..hf.library_code import is_library_code
 from . import scores as kernels
 from .bound import BoundMethod, is_out_of_memory
+from .rules import PENALTY, TEMPERATURE, TOP_K, TOP_P, kind_of
 
 _HOME = "transformers.generation.logits_process"
-PENALTY, TEMPERATURE = "RepetitionPenaltyLogitsProcessor", "TemperatureLogitsWarper"
-TOP_K, TOP_P = "TopKLogitsWarper", "TopPLogitsWarper"
-# The settings that the kernels follow. Any other must be unset.
-SETTINGS = {
-    PENALTY: {"penalty"},
-    TEMPERATURE: {"temperature"},
-    TOP_K: {"top_k", "min_tokens_to_keep", "filter_value"},
-    TOP_P: {"top_p", "min_tokens_to_keep", "filter_value"},
-}
 # Before transformers 4.45, the second makes those that only sampling has.
 METHODS = ("_get_logits_processor", "_get_logits_warper")
 
@@ -95,19 +88,9 @@ class _Runs:
 
 
 def _kind_of(processor: Any) -> str:
-    kind = type(processor)
-    if kind.__module__ != _HOME or kind.__name__ not in SETTINGS or not is_library_code(kind.__call__):
-        return ""
-    state = vars(processor)
-    is_supported = (
-        all(
-            type(value) in (int, float) if name in SETTINGS[kind.__name__] else value is None
-            for name, value in state.items()
-        )
-        and state.get("filter_value", -math.inf) == -math.inf
-        and state.get("top_k", 1) > 0
-    )
-    return kind.__name__ if is_supported else ""
+    kind = kind_of(processor)
+    is_supported = kind in (PENALTY, TEMPERATURE, TOP_K, TOP_P) and vars(processor).get("prompt_ignore_length") is None
+    return kind if is_supported else ""
 
 
 def _by_torch(group: Sequence[Any], text: Tensor, scores: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..precision import fp32_matmuls_are_rounded
+from ..precision import difference, fp32_matmuls_are_rounded
 from . import reference
 from .decoder import Decoder, Inputs, Trace
 from .spec import Angles, Attention, Layer, Norm, branches_of
@@ -48,13 +48,23 @@ def run_and_check(decoder: Decoder, layers: Sequence[Layer], final_norm: Norm | 
         return Finding(result, check.first_fault())
 
 
+def logits_agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Both come from the same kernels for the layers, so only the roundings of the final norm and the head differ."""
+    dtype = torch.float16 if ours.dtype == torch.float32 and fp32_matmuls_are_rounded() else ours.dtype
+    return ours.shape == theirs.shape and difference(ours, theirs) <= _tolerance(dtype)
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    return float(max(ROUNDINGS * torch.finfo(dtype).eps, LEAST_TOLERANCE))
+
+
 def _lengths(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=-1)
 
 
 def _cached_layers(inputs: Inputs, tokens: int, head_size: int) -> Iterator[Tensor]:
     """As [keys or values, batch, heads, slots, head size]."""
-    for buffer, begin, end in inputs.cache:
+    for buffer, begin, end in inputs.context.cache:
         yield from buffer[..., begin : end + tokens, :head_size].split(2)
 
 
@@ -67,10 +77,10 @@ class _Check:
         self._cache = list(_cached_layers(inputs, self._tokens, decoder.cache_shapes[0][1]))
         self._angles = [
             Angles(*(table.expand(batch, -1, -1).flatten(0, 1)[rows, None] for table in reference.angles_of(rope)))
-            for rope in inputs.ropes
+            for rope in inputs.context.ropes
         ]
         self._dtype = torch.float32  # our GEMV rounds to nothing shorter
-        if decoder.uses_blas(batch, self._tokens):
+        if decoder.uses_blas(batch, self._tokens, inputs.context.past_tokens):
             self._dtype = inputs.autocast or decoder.dtype
             if self._dtype == torch.float32 and fp32_matmuls_are_rounded():
                 self._dtype = torch.bfloat16  # which has the range of TF32
@@ -92,10 +102,10 @@ class _Check:
         angles = Angles(*(table.repeat(2, 1, 1) for table in self._angles[step.rope])) if self._angles else None
         heads = reference.heads_of(step, qkv.flatten(0, 1)[:, None], angles)
         queries, keys, values = (part.unflatten(0, (2, -1)) for part in heads)
-        queries, cache, mask = self._rounded(queries), self._cache[layer], self._inputs.mask
+        queries, cache, mask = self._rounded(queries), self._cache[layer], self._inputs.context.mask
         results, stored = [], []
         for row, (sequence, token) in enumerate(self._places):
-            length, end = cache.shape[3] - self._tokens + token + 1, self._inputs.past_tokens + token + 1
+            length, end = cache.shape[3] - self._tokens + token + 1, self._inputs.context.past_tokens + token + 1
             seen = cache[:, sequence, None, :, :length].double()
             visible = None if mask is None else mask[sequence, None, end - length : end]
             results.append(
@@ -111,8 +121,7 @@ class _Check:
 
     def compare(self, name: str, got: Tensor, wanted: Tensor, dtype: torch.dtype, noise: Tensor | float = 0) -> None:
         exact, rounded = wanted
-        tolerance = max(ROUNDINGS * torch.finfo(dtype).eps, LEAST_TOLERANCE)
-        allowed = tolerance * _lengths(exact) + ROUNDINGS * (_lengths(rounded - exact) + noise)
+        allowed = _tolerance(dtype) * _lengths(exact) + ROUNDINGS * (_lengths(rounded - exact) + noise)
         # A reference is NaN for padding that sees no key, and infinite where the dtype overflows.
         is_wrong = ~(_lengths(got - exact) <= allowed) & allowed.isfinite() & exact.to(dtype).isfinite().all(-1)
         self._verdicts.append((name, is_wrong.any()))

@@ -81,12 +81,15 @@ class Snapshot:
         self.decoder = Decoder(self._kernels, *self.spec_of(body))
 
     def spec_of(self, body: Any) -> tuple[list[Layer], Norm | None]:
-        """The layers, and the final norm unless the model's own module must compute that."""
-        family, final_norm = self.family, None
-        if guards.is_unchanged(module := body._modules.get(family.final_norm), guards.norm_classes(family), self._code):
+        return reader.read_layers(self.family, body, self._windows, self._rope_indices), self.final_norm_of(body)
+
+    def final_norm_of(self, body: Any) -> Norm | None:
+        """None if the model's own module must compute it."""
+        module = body._modules.get(self.family.final_norm)
+        if guards.is_unchanged(module, guards.norm_classes(self.family), self._code):
             with contextlib.suppress(Unsupported):
-                final_norm = reader.read_norm(family, module)
-        return reader.read_layers(family, body, self._windows, self._rope_indices), final_norm
+                return reader.read_norm(self.family, module)
+        return None
 
     def _scalars(self, body: Any) -> Iterator[tuple[str, object]]:
         """The settings that the model's code reads. A dynamic rotary module changes its own as the sequence grows."""

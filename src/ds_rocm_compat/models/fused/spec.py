@@ -85,6 +85,17 @@ Step = Union[Linear, Attention, AddNorm]
 Layer = Sequence[Step]
 
 
+@dataclass(frozen=True)
+class Ends:
+    """What takes a token to the first layer, and the last layer's result to the logits."""
+
+    table: Tensor  # [vocabulary, width]
+    scale: float
+    position_table: Tensor | None
+    head: Linear  # with the final norm
+    soft_cap: float = 0  # of the logits; 0 for none
+
+
 class Angles(NamedTuple):
     """A RoPE for each sequence, or one for all: [sequences, tokens, rotated part of a head]."""
 

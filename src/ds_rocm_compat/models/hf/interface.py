@@ -36,6 +36,11 @@ def cache_name(body: Any) -> str:
     return "cache" if "cache" in parameter_names(body) else "past_key_values"
 
 
+def looks_for_packing(past_tokens: int) -> bool:
+    """Whether, given no mask, a body may take a break in its positions for the start of another sequence."""
+    return not past_tokens or release() < (4, 57)
+
+
 def make_output(output_class: Any, values: Sequence[Any]) -> Any:
     """As `output_class(*values)`, whose checks take as long as a dozen launches."""
     output = output_class.__new__(output_class)

@@ -1,4 +1,4 @@
-"""The fused route's kernels: one token, or a prompt, through two decoder layers."""
+"""The fused route's kernels: one token, a few, or a prompt, through two decoder layers."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ...models.fused import reference
-from ...models.fused.decoder import Decoder, Inputs
+from ...models.fused.decoder import Context, Decoder, Inputs
 from ...models.fused.spec import (
     Activation,
     AddNorm,
     Angles,
     Attention,
     CacheGroup,
+    Ends,
     Frequencies,
     Layer,
     Linear,
@@ -41,7 +42,7 @@ STYLES = {
     "gemma": "rms gated frequencies two-ropes GELU_TANH head-norms post-norms soft-cap padding final-norm",
 }
 PROMPT_STYLES = ("gpt2", "gpt2 padded", "llama", "qwen", "phi", "gemma")
-BY_TORCH = " with torch's matmuls"
+BY_TORCH, AS_PROMPT = " with torch's matmuls", " as a prompt"
 # Width, inner width, heads, KV heads, head size, batch, past tokens, style, and new tokens if not 1.
 SHAPES = Shapes(
     quick=[
@@ -53,9 +54,17 @@ SHAPES = Shapes(
         (32, 32, 2, 2, 64, 2, 700, "gpt2 padded"),  # split over blocks
         *((32, 32, 14, 2, 128, 4, 400, style) for style in ("qwen", "gemma")),  # and heads share their reads
         *((72, 1100, 4, 2, 16, 7, 9, style + BY_TORCH) for style in ("gpt2", "qwen", "gemma")),
-        *((64, 136, 4, 2, 16, batch, past, style, 5) for style in PROMPT_STYLES for batch, past in ((1, 0), (3, 4))),
-        (50, 37, 9, 3, 6, 2, 0, "qwen", 3),
-        (2056, 40, 2, 2, 8, 1, 0, "gpt2", 3),  # more than a block norms at once
+        *(
+            (64, 136, 4, 2, 16, batch, past, style + AS_PROMPT, 5)
+            for style in PROMPT_STYLES
+            for batch, past in ((1, 0), (3, 4))
+        ),
+        (50, 37, 9, 3, 6, 2, 0, "qwen" + AS_PROMPT, 3),
+        (4104, 40, 2, 2, 8, 1, 0, "gpt2" + AS_PROMPT, 3),  # more than a block norms at once
+        *((64, 136, 4, 2, 16, 2, 4, style, 3) for style in PROMPT_STYLES),  # a short step
+        (50, 37, 6, 2, 6, 1, 638, "qwen", 8),
+        (72, 136, 14, 2, 128, 2, 318, "gemma" + BY_TORCH, 4),
+        (520, 264, 2, 2, 16, 6, 3, "gpt2"),  # the inputs are split over blocks
     ],
     sweep=[
         *((32, 32, 2, 1, size, 2, 20, "qwen") for size in (2, 4, 8, 10, 24, 32, 40, 80, 96, 128, 160, 192, 254)),
@@ -68,7 +77,11 @@ SHAPES = Shapes(
             for style in ("gpt2", "llama")
         ),
         *((width, 32, 2, 2, 16, 2, 3, style) for width in (8, 12, 1024, 2052, 4104) for style in ("gpt2", "relu")),
-        *((32, 32, 2, 1, size, 2, 3, "qwen", 40) for size in (2, 8, 10, 24, 48, 64, 80, 100, 256)),
+        *(
+            (32, 32, 2, 1, size, 2, 3, "qwen" + way, 20)
+            for size in (2, 8, 10, 24, 48, 64, 80, 100, 256)
+            for way in ("", AS_PROMPT)
+        ),
     ],
     draw=lambda random: (
         random.choice((8, 8, 1)) * random.randint(8, 40),
@@ -122,7 +135,7 @@ def random_ropes(t: Trial, batch: int, tokens: int, size: int, features: list[st
 
 
 def on_gpu(t: Trial, value: Any) -> Any:
-    if isinstance(value, (Linear, Attention, AddNorm, Matrix, Norm)):
+    if isinstance(value, (Linear, Attention, AddNorm, Matrix, Norm, Ends)):
         return dataclasses.replace(value, **{name: on_gpu(t, field) for name, field in vars(value).items()})
     if isinstance(value, (Angles, Frequencies)):
         return type(value)(*t.gpu(list(value)))
@@ -142,7 +155,8 @@ def new_tokens(
     style: str,
     tokens: int = 1,
 ) -> None:
-    features, by_torch = STYLES[style.removesuffix(BY_TORCH)].split(), style.endswith(BY_TORCH) or tokens > 1
+    features = STYLES[style.removesuffix(BY_TORCH).removesuffix(AS_PROMPT)].split()
+    by_torch = style.endswith((BY_TORCH, AS_PROMPT))
     plain = Attention(heads, kv_heads, size, size**-0.5, soft_cap=2.0 * ("soft-cap" in features))
     first = dataclasses.replace(
         plain, window=past * 7 // 8 + 1 if "window" in features else 0, rope=int("two-ropes" in features)
@@ -151,9 +165,9 @@ def new_tokens(
     ropes = random_ropes(t, batch, tokens, size, features)
     norms = (step.norm for step in layers[0] if isinstance(step, Linear))
     final_norm = next(norms) if "final-norm" in features else None
-    twins = on_gpu(t, layers)
-    decoder = Decoder(t.module, twins, on_gpu(t, final_norm))
-    decoder.largest_gemv_batch = 0 if by_torch else batch
+    decoder = Decoder(t.module, on_gpu(t, layers), on_gpu(t, final_norm))
+    decoder.largest_gemv_batch = 0 if by_torch else batch * tokens
+    decoder.most_step_tokens = 1 if style.endswith(AS_PROMPT) else tokens
 
     visible = t.integers(0, 4, batch, past + tokens, dtype=torch.int64 if batch % 2 else torch.bool)
     visible[:, max(past - 1, 0)] = True  # every new token sees a key
@@ -167,11 +181,8 @@ def new_tokens(
     hidden = t.random(batch, tokens, width, mean=0.5)
 
     def run(given: Tensor, every_layer: bool) -> list[Tensor]:
-        def weights_of(layer: int, place: int) -> list[Tensor]:
-            return [part.weight for part in twins[layer][place].parts]
-
-        cache = [CacheGroup(t.gpu(held), begin, end)]
-        return decoder.run(Inputs(t.gpu(given), cache, past, weights_of, on_gpu(t, ropes), t.gpu(mask)), every_layer)
+        context = Context([CacheGroup(t.gpu(held), begin, end)], past, on_gpu(t, ropes), t.gpu(mask))
+        return decoder.run(Inputs(t.gpu(given), context), every_layer)
 
     (last,), states = run(hidden, False), run(hidden.float(), True)
     written = t.gpu(held).cpu()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+from torch import Tensor
 
 from ...models.fused import scores as kernels
 from ...ops import FUSED
@@ -38,14 +39,19 @@ CUTS = Shapes(
 )
 
 
+def top_k_and_top_p_of(scores: Tensor, k: int, p: float | None, fewest: int = 1) -> Tensor:
+    scores = scores.masked_fill(scores < scores.topk(min(k, scores.shape[1]))[0][:, -1:], -math.inf)
+    if p is None:
+        return scores
+    rising, order = scores.sort(stable=True)
+    dropped = rising.softmax(-1).cumsum(-1) <= 1 - p
+    dropped[:, -fewest:] = False
+    return scores.masked_fill(dropped.scatter(1, order, dropped), -math.inf)
+
+
 @check(FUSED, "keep_top", CUTS, dtypes=("fp32",))
 def top_k_and_top_p(t: Trial, vocabulary: int, k: int, p: float | None, fewest: int, step: float) -> None:
     scores = t.rounded((t.random(3, vocabulary, scale=2) / step).round() * step)
     scores[2, : vocabulary - 2] = -math.inf
-    expected = scores.masked_fill(scores < scores.topk(min(k, vocabulary))[0][:, -1:], -math.inf)
-    if p is not None:
-        rising, order = expected.sort(stable=True)
-        dropped = rising.softmax(-1).cumsum(-1) <= 1 - p
-        dropped[:, -fewest:] = False
-        expected = expected.masked_fill(dropped.scatter(1, order, dropped), -math.inf)
+    expected = top_k_and_top_p_of(scores, k, p, fewest)
     t.holds(kernels.keep_top(t.module, t.gpu(scores), k, p, fewest).cpu().equal(expected.float()), "it keeps the same")
