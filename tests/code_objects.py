@@ -8,7 +8,12 @@ from pathlib import Path
 from stacks import NEWEST
 
 AMDGPU = 224  # an ELF file's machine
-WEIGHT_LOADS = {"rows": 8, "columns": 4}  # in a round of a GEMV's main loop
+WEIGHT_LOADS = {
+    ("rows", 1): 4,
+    ("rows", 4): 8,
+    ("columns", 1): 8,
+    ("columns", 4): 8,
+}  # in a round of a GEMV's main loop
 
 
 def archs_in(library):
@@ -66,7 +71,7 @@ def gemv_costs(library):
             r"product_(rows|columns)<float, .*?(float|B?Float16), [48](?:, true, true>)?, ([14])", _demangled(symbol)
         ):
             layout, weights, batch = found.groups()
-            count = sum(word.startswith("v_") for word in _main_loop(lines)) / WEIGHT_LOADS[layout]
+            count = sum(word.startswith("v_") for word in _main_loop(lines)) / WEIGHT_LOADS[layout, int(batch)]
             costs[layout, weights, int(batch)] = count, resources[f"{symbol}.kd"][0]
     return costs
 

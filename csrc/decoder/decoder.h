@@ -159,29 +159,9 @@ private:
         float* out = result_other_than(x_);
         attention.out = makes_operand ? call_.operand : Array{out, Type::Float32};
         attention.workspace = call_.scratch + scratch_.workspace;
-        if (!call_.uses_blas) attention.upcoming = upcoming_after(index);
         attend(attention, call_.stream);
         if (makes_operand) operand_ = call_.operand.data;
         x_ = out;
-    }
-
-    // The first bytes that the next linear steps will read.
-    Upcoming upcoming_after(int index) const
-    {
-        Upcoming upcoming{};
-        int spans = 0, room = kUpcomingBlocks;
-        for (const Step* step = call_.steps + index + 1; step < call_.steps + call_.step_count && room; step++) {
-            if (step->kind != StepKind::Linear) continue;
-            const Linear& linear = step->linear;
-            const int parts = linear.gated ? 2 : 1, share = room / parts;
-            if (spans + parts > Upcoming::kSpans || gemv_variant({linear, 1}) == Gemv::Unaligned) break;
-            for (const Matrix* part = linear.parts; part < linear.parts + parts; part++) {
-                const int64_t bytes = int64_t(part->outputs) * linear.inputs * size_of(linear.type);
-                upcoming.data[spans] = part->weight;
-                room -= upcoming.blocks[spans++] = std::min<int64_t>(bytes / Upcoming::kBytesOfBlock, share);
-            }
-        }
-        return upcoming;
     }
 
     void trace()
@@ -189,8 +169,6 @@ private:
         for (int i = 0; i < call_.trace.count; i++, trace_ += call_.width)
             widen({residual_ + int64_t(call_.trace.rows[i]) * call_.width, Type::Float32}, trace_, call_.width, nullptr, call_.stream);
     }
-
-    static constexpr int kUpcomingBlocks = 192;
 
     const Call& call_;
     const Blas blas_;

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from code_objects import archs_in, code_objects, instructions, kernel_resources
+from code_objects import archs_in, code_objects, gemv_costs, instructions, kernel_resources
 from rig import amd_runtime
 from rig.registries import conda_env, wheel_files
 from rig.store import call
@@ -129,6 +129,13 @@ def test_the_fused_kernels_use_no_scratch_and_load_16_bytes_at_a_time(stack):
     for name, code in hot.items():
         assert code.count("global_load_dwordx4") + code.count("global_load_b128") >= 4, name
         assert not [instruction for instruction in code if instruction.startswith("flat_")], name
+
+
+def test_the_row_gemv_keeps_up_with_an_mi300s_memory():
+    costs = gemv_costs(NEWEST.cli_json("build", FUSED)["libraries"][FUSED])
+    for weights in ("Float16", "BFloat16"):
+        assert 24 <= costs["rows", weights, 4][0] <= 60  # two multiply-adds to an instruction, and the widening
+        assert costs["rows", weights, 1][1] <= 64  # registers, for all 8 waves
 
 
 def test_the_matrix_covers_what_we_support():

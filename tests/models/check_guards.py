@@ -164,6 +164,13 @@ def test_accelerate_reports_what_runs_and_why(capfd):
         ds_rocm_compat.accelerate("gpt2")
 
 
+def test_no_warning_for_an_app_that_calls_eval_after_init_inference(capfd):
+    plain = model("gpt2")
+    assert_same(plain, engine_of(copy.deepcopy(plain).train()).module.eval())
+    said = capfd.readouterr().err
+    assert "takes the fused route" in said and "own code" not in said
+
+
 def test_accelerate_changes_nothing_on_another_torch(monkeypatch, capfd):
     monkeypatch.setattr(torch.version, "hip", None)
     made = model("llama").cuda()

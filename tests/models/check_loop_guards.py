@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 from loops import Streamer, assert_same, checked_pair, compare, counting, run
-from tiny_models import FAMILIES, engine_of, fused_steps, model, tokens
+from tiny_models import FAMILIES, engine_of, fused_steps, model, since, tokens
 
-from ds_rocm_compat.models.fused import decoder, sampler, stretch
+from ds_rocm_compat.models.fused import decoder, kv_buffers, sampler, stretch
 
 
 def flipped_logits(forward):
@@ -121,6 +121,27 @@ def test_beams_that_only_the_models_configuration_asks_for():
     plain, fast = checked_pair("llama")
     plain.generation_config.num_beams = fast.generation_config.num_beams = 2
     assert not compare(plain, fast, tokens(1, 5), streamer=False)
+
+
+if since("4.57"):
+
+    @pytest.mark.parametrize("keeps_tensors", [False, True])
+    def test_beams_are_reordered_in_place_unless_that_would_show(keeps_tensors, monkeypatch):
+        plain, fast = checked_pair("mistral", sliding_window=8)
+        moves, move, kept = [], kv_buffers._move_to_new_buffers, []
+        monkeypatch.setattr(
+            kv_buffers, "_move_to_new_buffers", lambda *given, **named: (moves.append(1), move(*given, **named))[1]
+        )
+        monkeypatch.setattr(kv_buffers, "SPARE_SHARE", 9)
+
+        def keep(module, arguments, output):
+            kept.append((keys := output[1].layers[0].keys, keys.clone()))
+
+        if keeps_tensors:
+            fast.register_forward_hook(keep)
+        compare(plain, fast, tokens(2, 5), streamer=False, num_beams=3, max_new_tokens=14)
+        assert all(keys.equal(before) for keys, before in kept)
+        assert len(moves) >= 14 if keeps_tensors else len(moves) <= 4
 
 
 def test_synced_gpus_reaches_transformers_loop(monkeypatch):

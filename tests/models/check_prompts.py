@@ -28,7 +28,8 @@ def description(cache):
     ("family", "brings_cache"),
     [(family, brings) for family in FAMILIES for brings in {False, since(FIRST_DYNAMIC_CACHE[family])}],
 )
-def test_a_text_in_parts_leaves_the_models_own_states_and_cache(family, brings_cache):
+def test_a_text_in_parts_leaves_the_models_own_states_and_cache(family, brings_cache, monkeypatch):
+    monkeypatch.setattr(decoder, "MOST_STEP_TOKENS", 3)  # so that there are short steps, and a prompt after them
     windows = {"mistral": {"sliding_window": 16}, "qwen3": {"use_sliding_window": True, "sliding_window": 16}}
     plain, fast = pair(family, **windows.get(family, {}), **SOUND, max_window_layers=1)
     ids = tokens(2, 19)
@@ -87,6 +88,7 @@ def test_autocast_with_fp32_embeddings(family, weights):
 @pytest.mark.parametrize("padding", [0, 4])
 def test_queries_a_few_at_a_time(family, padding, monkeypatch):
     monkeypatch.setattr(prefill, "QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr(decoder, "MOST_STEP_TOKENS", 1)
     plain, fast = pair(family, **(SOUND_WITH_PADDING if padding else SOUND))
     ids, mask = tokens(2, 15), torch.ones(2, 15, dtype=torch.long, device="cuda")
     mask[1, :padding] = 0
@@ -97,6 +99,28 @@ def test_queries_a_few_at_a_time(family, padding, monkeypatch):
 
     read(fast)
     with fused_steps(prompts=2):
+        assert_close(read(fast), read(plain))
+
+
+@each_family
+@pytest.mark.parametrize("batch", [1, 3])
+def test_short_steps_with_padding_call_no_python(family, batch, monkeypatch):
+    monkeypatch.setattr(decoder, "MOST_READS", 0)  # the larger batch then takes torch's matmuls
+    plain, fast = pair(family, **SOUND_WITH_PADDING)
+    ids, mask = tokens(batch, 11), torch.ones(batch, 11, dtype=torch.long)
+    mask[-1, :2] = mask[0, 5] = 0
+
+    def read(made):
+        cache, results = call(made, ids[:, :4], attention_mask=mask[:, :4])[1], []
+        with monkeypatch.context() as patch:
+            patch.delattr(prefill.PrefillAttention, "__call__")
+            for start, end in ((4, 7), (7, 11)):
+                result, cache = call(made, ids[:, start:end], cache, attention_mask=mask[:, :end])[:2]
+                results.append(result)
+        return torch.cat(results, 1)
+
+    read(fast)
+    with fused_steps(prompts=3):
         assert_close(read(fast), read(plain))
 
 

@@ -35,27 +35,38 @@ def test_every_family_however_it_is_used(stack):
     stack.check("families", "check_prompts.py", "check_ownership.py", "check_guards.py", *selection)
 
 
+LOOP_RELEASES = [
+    NEWEST,
+    RELEASES[3],
+    TODAY,
+    *(
+        pytest.param(NEWEST.but(transformers=version), marks=FULL)
+        for version in "4.53.0 4.55.4 4.56.2 5.0.0 5.17.0".split()
+    ),
+]
+
+
+@pytest.mark.parametrize("stack", LOOP_RELEASES, ids=str)
+def test_our_loop_under_generate(stack):
+    stack.check("loop", "check_loop_guards.py")
+
+
 FAULT = 'int fault = getenv("PLANTED_FAULT") ? atoi(getenv("PLANTED_FAULT")) : 0;\n'
 PLANTS = [
     ("kernels/gemv/gemv.h", "#pragma once\n", "#pragma once\n#include <cstdlib>\n"),
     ("kernels/gemv/gemv.h", "    Array copy;", f"    Array copy;\n{FAULT}"),
-    (
-        "kernels/attention/attention.h",
-        "    float *out, *workspace;\n",
-        f"    float *out, *workspace;\n{FAULT}int layer;",
-    ),
-    ("decoder/decoder.h", "const Attention attention{", "Attention attention{"),
+    ("kernels/attention/attention.h", "    Array out;\n", f"    Array out;\n{FAULT}int layer;"),
     (
         "decoder/decoder.h",
-        "if (call_.is_prefill()) place_",
-        "attention.layer = layer_in_group_ > 1 || group_ != call_.cache;\nif (call_.is_prefill()) place_",
+        "attend(attention, call_.stream);",
+        "attention.layer = call_.steps[index].layer, attend(attention, call_.stream);",
     ),
     (
         "kernels/attention/one_query.h",
-        "a.heads.size + i], merged.result()",
-        "a.heads.size + i], a.fault == 1 && a.layer ? 0 : merged.result()",
+        "a.heads.size + i, merged.result()",
+        "a.heads.size + i, a.fault == 1 && a.layer ? 0 : merged.result()",
     ),
-    ("kernels/gemv/by_rows.h", "if (k < width)", "if (k < width - 8 * (p.fault == 2 && width == 4096))"),
+    ("kernels/gemv/by_rows.h", "= given[i / S][i % S];", "= given[i / S][i % S] * (p.fault != 2 || k != 4096 - 8);"),
     (
         "kernels/attention/one_query.h",
         "sight[u] = slot < end",

@@ -52,13 +52,6 @@ struct Mask {
     int offset;
 };
 
-// Weights that the next kernels will read. Attention over few keys leaves the GPU's memory idle, so it has them fetched to the cache.
-struct Upcoming {
-    static constexpr int kBytesOfBlock = 1 << 16, kSpans = 3;
-    const void* data[kSpans];
-    int blocks[kSpans];
-};
-
 // Rotates each new token, appends it to the cache, and attends. `batch` counts all sequences' tokens, and each sequence's
 // go to the slots from `last` on. If it has several, `place_prompt` must have appended them.
 struct Attention {
@@ -70,7 +63,6 @@ struct Attention {
     const float* qkv;
     Array out;
     float* workspace;
-    Upcoming upcoming;
 };
 
 // The same as DeepSpeed's layers ask for it: all in the cache's type, with additive masks and no head norms.

@@ -152,12 +152,11 @@ void attend(const Attention& a, Stream stream)
 {
     using namespace attention;
     const Plan plan = flat_plan(a, a.tokens);
-    const int spare_blocks = plan.splits == 1 ? a.upcoming.blocks[0] + a.upcoming.blocks[1] + a.upcoming.blocks[2] : 0;
     dispatch(a.cache.type, [&](auto element) {
         using Plain = FusedText<decltype(element)>;
         using Capped = FusedText<decltype(element), true>;
-        if (a.heads.soft_cap) (plan.groups(a.heads, a.batch) ? launch<Capped, kGroup> : launch<Capped, 1>)(a, plan, stream, spare_blocks);
-        else (plan.groups(a.heads, a.batch) ? launch<Plain, kGroup> : launch<Plain, 1>)(a, plan, stream, spare_blocks);
+        if (a.heads.soft_cap) (plan.groups(a.heads, a.batch) ? launch<Capped, kGroup> : launch<Capped, 1>)(a, plan, stream);
+        else (plan.groups(a.heads, a.batch) ? launch<Plain, kGroup> : launch<Plain, 1>)(a, plan, stream);
     });
 }
 

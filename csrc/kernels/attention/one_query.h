@@ -18,37 +18,30 @@ constexpr int kGroup = 4;  // query heads that share one read of their keys
 constexpr int kRoundsUnsplit = 5;  // fewer take less time than the launch that merges splits
 constexpr float kLowest = -3e38f;  // finite, so that no difference of scores is NaN
 
-struct Merged {
+template <int kMost> struct Merged {
     float value = 0, highest = kLowest, total = 0;
 
-    // Element i of `count` shares, `stride` apart.
+    // Element i of `count` shares, `stride` apart. All their loads are in flight at once.
     DS_INLINE Merged(const float* shares, int count, int stride, int padded_size, int i)
     {
-#pragma unroll 8
-        for (int s = 0; s < count; s++) highest = fmaxf(highest, shares[s * stride + padded_size]);
-#pragma unroll 8
-        for (int s = 0; s < count; s++) {
-            const float* share = shares + s * stride;
-            const float weight = __expf(share[padded_size] - highest);
-            value += share[i] * weight, total += share[padded_size + 1] * weight;
+        float values[kMost], highests[kMost], totals[kMost];
+#pragma unroll
+        for (int s = 0; s < kMost; s++) {
+            const float* share = shares + min(s, count - 1) * stride;
+            values[s] = share[i], highests[s] = share[padded_size], totals[s] = share[padded_size + 1];
+        }
+#pragma unroll
+        for (float each : highests) highest = fmaxf(highest, each);
+#pragma unroll
+        for (int s = 0; s < kMost; s++) {
+            const float weight = s < count ? __expf(highests[s] - highest) : 0;
+            value += values[s] * weight, total += totals[s] * weight;
         }
     }
 
     // A padding token may see no key at all.
     DS_INLINE float result() const { return total == 0 ? 0 : value / total; }
 };
-
-DS_INLINE void fetch_to_cache(const Upcoming& upcoming, int block, float* unused)
-{
-    constexpr int kLoads = Upcoming::kBytesOfBlock / sizeof(platform::Bytes16) / kThreads;
-    const int second = block - upcoming.blocks[0], third = second - upcoming.blocks[1];
-    const void* data = second < 0 ? upcoming.data[0] : third < 0 ? upcoming.data[1] : upcoming.data[2];
-    const auto* from = static_cast<const platform::Bytes16*>(data) + (second < 0 ? block : third < 0 ? second : third) * kLoads * kThreads;
-    uint32_t bits = 0;
-#pragma unroll
-    for (int i = 0; i < kLoads; i++) bits |= from[i * kThreads + threadIdx.x].x;
-    if (threadIdx.x == bits) *unused = 0;  // or the compiler would drop the loads
-}
 
 // A block takes one split of the keys of G query heads. `lanes` neighbouring threads take one key.
 template <typename Text, int G>
@@ -60,8 +53,6 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
     const int padded = a.heads.padded_size(), group = a.heads.queries / a.heads.keys, chunks = ceil_div(group, G);
     float *fresh = shared, *shares = shared + (G + 2) * padded;  // the queries, the key and the value; a share for each warp
     const int index = blockIdx.x / (a.heads.keys * chunks), key_head = blockIdx.x / chunks % a.heads.keys;
-    if constexpr (std::is_same_v<typename Text::Call, Attention>)
-        if (index >= a.batch) return fetch_to_cache(a.upcoming, blockIdx.x - a.batch * a.heads.keys * chunks, shared);
     const int chunk = blockIdx.x % chunks, first_head = key_head * group + chunk * G, heads = min(G, group - chunk * G);
     const int warp = threadIdx.x / kWarp, teams = kThreads / lanes, team = threadIdx.x / lanes;
     const int slice = threadIdx.x % lanes * kSlice;
@@ -180,7 +171,7 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
     for (int n = threadIdx.x; n < heads * a.heads.size; n += kThreads) {
         const int g = n / a.heads.size, i = n % a.heads.size;
         const int64_t head = int64_t(index) * a.heads.queries + first_head + g;
-        const Merged merged(shares + g * kWarps * stride, kWarps, stride, padded, i);
+        const Merged<kWarps> merged(shares + g * kWarps * stride, kWarps, stride, padded, i);
         if (gridDim.y == 1) {
             Text::write(a, index, (first_head + g) * a.heads.size + i, merged.result());
             continue;
@@ -194,7 +185,7 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
 template <typename Text> __global__ __launch_bounds__(kLargestHead) void merge_splits(typename Text::Call a, int splits)
 {
     const int padded = a.heads.padded_size(), stride = share_size(padded);
-    const Merged merged(a.workspace + int64_t(blockIdx.x) * splits * stride, splits, stride, padded, threadIdx.x);
+    const Merged<kMostSplits> merged(a.workspace + int64_t(blockIdx.x) * splits * stride, splits, stride, padded, threadIdx.x);
     Text::write(a, blockIdx.x / a.heads.queries, blockIdx.x % a.heads.queries * a.heads.size + threadIdx.x, merged.result());
 }
 
@@ -220,10 +211,10 @@ struct Plan {
     }
 };
 
-template <typename Text, int G> void launch(const typename Text::Call& a, const Plan& plan, Stream stream, int spare_blocks = 0)
+template <typename Text, int G> void launch(const typename Text::Call& a, const Plan& plan, Stream stream)
 {
     const int padded = a.heads.padded_size();
-    const dim3 grid(a.batch * a.heads.keys * ceil_div(a.heads.queries / a.heads.keys, G) + spare_blocks, plan.splits);
+    const dim3 grid(a.batch * a.heads.keys * ceil_div(a.heads.queries / a.heads.keys, G), plan.splits);
     const size_t floats = (G + 2) * padded + G * kWarps * share_size(padded);
     platform::launch(attend_keys<Text, G>, grid, kThreads, floats * sizeof(float), stream, a, plan.lanes, plan.keys_in_split);
     if (plan.splits > 1) platform::launch(merge_splits<Text>, dim3(a.batch * a.heads.queries), a.heads.size, 0, stream, a, plan.splits);

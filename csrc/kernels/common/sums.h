@@ -49,33 +49,29 @@ template <int kWarps, int N> DS_INLINE void block_sums(float (&values)[N], float
 }
 
 // Gives every thread the merger of all their values. T is a struct of 32-bit fields with a `merge`.
-template <int kThreads, typename T> DS_INLINE T across_block(T value)
+template <typename T> DS_INLINE T across_block(T value)
 {
-    constexpr int kWords = sizeof(T) / sizeof(int), kWarps = kThreads / kWarp;
-    __shared__ int partial[kWarps + 1][kWords];
-    const auto across_warp = [&] {
-#pragma unroll
-        for (int distance = 1; distance < kWarp; distance *= 2) {
-            int words[kWords];
-            T other;
-            __builtin_memcpy(words, &value, sizeof(T));
-#pragma unroll
-            for (int& word : words) word = shuffle_xor(word, distance);
-            __builtin_memcpy(&other, words, sizeof(T));
-            value.merge(other);
-        }
+    constexpr int kWords = sizeof(T) / sizeof(int), kMostWarps = 32;
+    __shared__ int partial[kMostWarps][kWords];
+    int words[kWords];
+    const auto unpacked = [](const int* from) {
+        T whole;
+        __builtin_memcpy(&whole, from, sizeof(T));
+        return whole;
     };
-    across_warp();
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+        __builtin_memcpy(words, &value, sizeof(T));
+#pragma unroll
+        for (int& word : words) word = shuffle_xor(word, distance);
+        value.merge(unpacked(words));
+    }
+    __syncthreads();  // an earlier use may still be reading
     if (threadIdx.x % kWarp == 0) __builtin_memcpy(partial[threadIdx.x / kWarp], &value, sizeof(T));
     __syncthreads();
-    if (threadIdx.x < kWarp) {
-        static_assert(kWarps == kWarp);
-        __builtin_memcpy(&value, partial[threadIdx.x], sizeof(T));
-        across_warp();
-        if (threadIdx.x == 0) __builtin_memcpy(partial[kWarps], &value, sizeof(T));
-    }
-    __syncthreads();
-    __builtin_memcpy(&value, partial[kWarps], sizeof(T));
+    value = unpacked(partial[0]);
+#pragma unroll 7
+    for (unsigned warp = 1; warp < blockDim.x / kWarp; warp++) value.merge(unpacked(partial[warp]));
     return value;
 }
 

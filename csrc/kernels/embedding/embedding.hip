@@ -5,11 +5,12 @@
 namespace ds_rocm_compat::kernels {
 namespace {
 
-constexpr int kThreads = SplitWorkspace::kMostBlocks;
+constexpr int kThreads = 256;
 
 DS_INLINE void make_ready(SplitWorkspace* workspace)
 {
-    if (workspace && blockIdx.x == 0 && blockIdx.y == 0) workspace->arrivals[threadIdx.x] = 0;
+    if (!workspace || blockIdx.x || blockIdx.y) return;
+    for (unsigned i = threadIdx.x; i < SplitWorkspace::kMostBlocks; i += kThreads) workspace->arrivals[i] = 0;
 }
 
 // The host refuses an index that is out of bounds, but may learn of it only after this has run.

@@ -11,7 +11,6 @@ template <int N> DS_INLINE void normalise_row(const Product& p)
 {
     const Linear& linear = p.linear;
     Inputs<float, 1> inputs(p, blockIdx.x);
-    inputs.fetch_first(linear);
     inputs.measure<kThreads>(linear);
     for (int k = threadIdx.x * N; k < linear.inputs; k += kThreads * N) {
         float values[N], gains[N], shifts[N] = {};

@@ -1,19 +1,21 @@
 // GEMVs with weights laid out [inputs, outputs], as GPT-2 has them. A block sums a strip of columns.
 #pragma once
 
+#include <algorithm>
+
 #include "ends.h"
 
 namespace ds_rocm_compat::kernels::by_columns {
 
 // With no workspace, no sum can cross blocks, so the strips are narrow to make many.
 constexpr int kNarrowStrip = 16;
-// With one, a strip is a cache line wide, and the inputs are split until there are enough blocks.
+// With one, a strip is a cache line wide, and the inputs are split until each multiprocessor has two blocks.
 constexpr int kLineBytes = 128;
-constexpr int kEnoughBlocks = 256;
-constexpr int U = 4;  // loads in flight
+constexpr int kFewestInSplit = 256, kFewestBlocks = 128;
 
-// More sequences take more registers, and a multiprocessor should hold two blocks.
-template <int R> constexpr int kBlock = R == 1 ? 512 : 256;
+// The threads of a block, and each one's loads in flight. Narrow strips have few blocks, which are large if the registers allow it.
+template <int R, int kStrip = kNarrowStrip> constexpr int kBlock = kStrip == kNarrowStrip && R == 1 ? 512 : 256;
+template <int kStrip> constexpr int kDepth = kStrip == kNarrowStrip ? 4 : 8;
 
 // The last block of a strip to come here gets the total of all their sums, added in a fixed order. No block waits.
 template <int kThreads> DS_INLINE bool gather_splits(const Product& p, bool has_sum, float& sum)
@@ -44,52 +46,60 @@ template <int kThreads> DS_INLINE bool gather_splits(const Product& p, bool has_
 template <typename X, typename W, int V, int R, bool kHasNorm, int kStrip = kNarrowStrip>
 DS_INLINE void sum_strip(const Product& p, int first_sequence)
 {
-    constexpr int kThreads = kBlock<R>, kAcross = kStrip / V, kDown = kThreads / kAcross;
+    constexpr int kThreads = kBlock<R, kStrip>, kAcross = kStrip / V, kDown = kThreads / kAcross, U = kDepth<kStrip>;
+    constexpr int kRound = U * kDown, kStaged = ceil_div(kRound, kThreads);
+    __shared__ float staged[2][kStaged * kThreads][R] __attribute__((aligned(16)));  // the normed inputs of this round, and of the last
     __shared__ float partial[kThreads / kWarp][kAcross][R * V];
     const Linear& linear = p.linear;
-    const int width = linear.inputs, outputs = linear.parts[0].outputs, across = threadIdx.x % kAcross;
+    const int width = linear.inputs, outputs = linear.parts[0].outputs, across = threadIdx.x % kAcross, down = threadIdx.x / kAcross;
+    const int split = kStrip == kNarrowStrip ? width : ceil_div(width, gridDim.z * kDown) * kDown;
+    int start = blockIdx.z * split;
+    const int end = min(start + split, width);
     const W* columns = static_cast<const W*>(linear.parts[0].weight) + min(int(blockIdx.y) * kStrip + across * V, outputs - V);
     const W* gains = kHasNorm ? static_cast<const W*>(linear.norm.gain) : nullptr;
     const W* shifts = kHasNorm ? static_cast<const W*>(linear.norm.shift) : nullptr;
     Inputs<X, R> inputs(p, first_sequence);
-    // AMD's loads return in order, so the inputs, which are in a cache, go first.
-    if (kHasNorm) inputs.fetch_first(linear);
 
+    X given[kStaged][R];
+    Pack<W, 1> gain[kStaged], shift[kStaged] = {};
     Pack<W, V> weights[U];
-    Pack<W, 1> gain[U], shift[U] = {};
-    X given[U][R];
-    const auto fetch = [&](int start) {
+    // AMD's loads return in order, so the inputs, which are in a cache, go first.
+    const auto fetch = [&] {
 #pragma unroll
-        for (int u = 0; u < U; u++) {
-            const int k = min(start + u * kDown, width - 1);
+        for (int s = 0; s < kStaged; s++) {
+            const int k = min(start + s * kThreads + int(threadIdx.x), width - 1);
 #pragma unroll
-            for (int r = 0; r < R; r++) given[u][r] = inputs.rows[r][k];
-            if (gains) gain[u].load(gains + k);
-            if (shifts) shift[u].load(shifts + k);
+            for (int r = 0; r < R; r++) given[s][r] = inputs.rows[r][k];
+            if (gains) gain[s].load(gains + k);
+            if (shifts) shift[s].load(shifts + k);
         }
 #pragma unroll
-        for (int u = 0; u < U; u++) weights[u].load(columns + int64_t(min(start + u * kDown, width - 1)) * outputs);
+        for (int u = 0; u < U; u++) {
+            weights[u] = {};
+            if (const int k = start + u * kDown + down; k < end) weights[u].load(columns + int64_t(k) * outputs);
+        }
     };
-    int start = blockIdx.z * U * kDown + threadIdx.x / kAcross;
-    fetch(start);
+    if (kHasNorm) inputs.template measure<kThreads>(linear);
+    fetch();
     const int sequence = threadIdx.x / kStrip, column = threadIdx.x % kStrip;
     const Output<> output(p, sequence < R, first_sequence + sequence, blockIdx.y * kStrip + column);
-    if (kHasNorm) inputs.template measure<kThreads>(linear);
 
     float sums[R * V] = {};
-    while (true) {
+    for (int turn = 0;; turn ^= 1) {
+#pragma unroll
+        for (int i = 0; i < kStaged * R; i++) {
+            const int s = i / R, r = i % R;
+            const float x = to_float(given[s][r]);
+            staged[turn][s * kThreads + threadIdx.x][r] = gains ? inputs.normalised(r, x, gain[s][0], shift[s][0]) : x;
+        }
+        __syncthreads();
 #pragma unroll
         for (int u = 0; u < U; u++) {
-            if (start + u * kDown >= width) continue;
 #pragma unroll
-            for (int r = 0; r < R; r++) {
-                const float x = gains ? inputs.normalised(r, to_float(given[u][r]), gain[u][0], shift[u][0]) : to_float(given[u][r]);
-#pragma unroll
-                for (int v = 0; v < V; v++) sums[r * V + v] = fmaf(weights[u][v], x, sums[r * V + v]);
-            }
+            for (int i = 0; i < R * V; i++) sums[i] = fmaf(weights[u][i % V], staged[turn][u * kDown + down][i / V], sums[i]);
         }
-        if ((start += gridDim.z * U * kDown) >= width) break;
-        fetch(start);
+        if ((start += kRound) >= end) break;
+        fetch();
     }
 
     warp_sums<kAcross>(sums, partial[threadIdx.x / kWarp][across]);
@@ -104,7 +114,7 @@ DS_INLINE void sum_strip(const Product& p, int first_sequence)
 }
 
 template <typename X, typename W, int V, int R, bool kHasNorm, int kStrip>
-__global__ __launch_bounds__(kBlock<R>, 2) void product_columns(Product p)
+__global__ __launch_bounds__((kBlock<R, kStrip>)) void product_columns(Product p)
 {
     sum_strip<X, W, V, R, kHasNorm, kStrip>(p, blockIdx.x * R);
 }
@@ -118,16 +128,17 @@ template <typename X, typename W, int V, int R, bool kHasNorm = true> void launc
 // Groups of sequences, strips, and splits of the inputs.
 template <int R> dim3 wide_grid(const Product& p)
 {
-    static_assert(kEnoughBlocks <= SplitWorkspace::kMostBlocks && R * kLineBytes / 2 <= SplitWorkspace::kSumsOfBlock);
-    constexpr int kInputsOfRound = U * kBlock<R> / (kLineBytes / sizeof(platform::Bytes16));
+    static_assert(R * kLineBytes / 2 <= SplitWorkspace::kSumsOfBlock);
+    static const int blocks = std::clamp(2 * platform::count_multiprocessors(), kFewestBlocks, int(SplitWorkspace::kMostBlocks));
     const int chunks = ceil_div(p.batch, R), strips = ceil_div(p.linear.outputs() * size_of(p.linear.type), kLineBytes);
-    const int most = std::min(ceil_div(p.linear.inputs, kInputsOfRound), int(SplitWorkspace::kMostSplits));
-    return dim3(chunks, strips, std::clamp(kEnoughBlocks / (chunks * strips), 1, most));
+    const int most = std::min(ceil_div(p.linear.inputs, kFewestInSplit), int(SplitWorkspace::kMostSplits));
+    return dim3(chunks, strips, std::clamp(blocks / (chunks * strips), 1, most));
 }
 
 template <typename W, int R> void launch_wide(const Product& p, Stream stream)
 {
-    platform::launch(product_columns<float, W, kPerLoad<W>, R, true, kLineBytes / sizeof(W)>, wide_grid<R>(p), kBlock<R>, 0, stream, p);
+    constexpr int kStrip = kLineBytes / sizeof(W);
+    platform::launch(product_columns<float, W, kPerLoad<W>, R, true, kStrip>, wide_grid<R>(p), kBlock<R, kStrip>, 0, stream, p);
 }
 
 }  // namespace ds_rocm_compat::kernels::by_columns

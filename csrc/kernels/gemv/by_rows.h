@@ -6,11 +6,11 @@
 namespace ds_rocm_compat::kernels::by_rows {
 
 constexpr int kFewestThreads = 64;  // a wave on CDNA
-constexpr int kMostThreads = 512;
-constexpr int kEnoughThreads = 1 << 17;  // in a launch
+constexpr int kMostThreads = 256;
 constexpr int kTallestGrid = 65535;
 
-template <int R> constexpr int kDepth = R == 1 ? 2 : 1;  // loads in flight, for each row
+// In a launch. Several sequences have many sums to add up at the end, so each of their threads should get more of a row.
+template <int R> constexpr int kEnoughThreads = R == 1 ? 1 << 21 : 1 << 16;
 
 // A row of weights, read V at a time. `kStreams`: so much else is read before its next use that no cache should keep it.
 template <typename W, int V, bool kNorm = true, bool kStreams = true> struct PlainRow {
@@ -61,7 +61,7 @@ template <int kRows> struct Tile {
 template <typename X, typename Row, int R> __global__ __launch_bounds__(kMostThreads) void product_rows(Product p)
 {
     using W = typename Row::Gain;
-    constexpr int U = kDepth<R>, V = Row::kSize, S = V < kRun ? V : kRun, kRows = Row::template kRows<R>;
+    constexpr int V = Row::kSize, S = V < kRun ? V : kRun, kRows = Row::template kRows<R>;
     __shared__ float partial[kMostThreads / kWarp][R * kRows + R];  // the sums, then the inputs' squares
     const Linear& linear = p.linear;
     const Tile<kRows> tile(linear, blockIdx.z * gridDim.y + blockIdx.y);
@@ -78,26 +78,22 @@ template <typename X, typename Row, int R> __global__ __launch_bounds__(kMostThr
         rows[o].point(linear, is_second ? linear.parts[1].weight : matrix, row);
     }
 
-    Pack<X, S> given[U][R];
-    Pack<W, S> gain[U];
-    typename Row::Weights weights[U][kRows];
-    const auto fetch_inputs = [&](int u, unsigned k) {
+    Pack<X, S> given[R];
+    Pack<W, S> gain;
+    typename Row::Weights weights[kRows];
+    const auto fetch_inputs = [&](unsigned k) {
 #pragma unroll
-        for (int r = 0; r < R; r++) given[u][r].load(advanced(inputs.rows[r], k));
+        for (int r = 0; r < R; r++) given[r].load(advanced(inputs.rows[r], k));
     };
     // AMD's loads return in order, so the inputs, which are in a cache, go first.
-    const auto fetch = [&](unsigned start) {
+    const auto fetch = [&](unsigned k) {
+        fetch_inputs(k);
+        if (gains) gain.load(advanced(gains, k));
 #pragma unroll
-        for (int u = 0; u < U; u++) {
-            fetch_inputs(u, min(start + u * stride, width - V));
-            if (gains) gain[u].load(advanced(gains, min(start + u * stride, width - V)));
-        }
-#pragma unroll
-        for (int i = 0; i < U * kRows; i++)
-            rows[i % kRows].template load<R == 1>(weights[i / kRows][i % kRows], min(start + i / kRows * stride, width - V));
+        for (int o = 0; o < kRows; o++) rows[o].template load<R == 1>(weights[o], k);
     };
-    unsigned start = threadIdx.x * V;
-    fetch(start);
+    unsigned k = min(threadIdx.x * V, width - V);  // a thread past the row's end drops its sums
+    fetch(k);
     const int sequence = threadIdx.x / kRows, slot = threadIdx.x % kRows;
     const Output<> output(p, sequence < R && slot < tile.count, blockIdx.x * R + sequence, tile.first_output + slot);
     float scale = output.exists ? Row::scale(linear, tile.first_output + slot) : 0;
@@ -105,30 +101,28 @@ template <typename X, typename Row, int R> __global__ __launch_bounds__(kMostThr
     float sums[R * kRows] = {}, squares[R] = {};
     while (true) {
 #pragma unroll
-        for (int part = 0; part < U * V; part += S) {
-            const int u = part / V, offset = part % V;
-            const unsigned k = start + u * stride;
-            if (offset) fetch_inputs(u, min(k, width - V) + offset);
+        for (int offset = 0; offset < V; offset += S) {
+            if (offset) fetch_inputs(k + offset);
             float x[R][S];
 #pragma unroll
-            for (int i = 0; i < R * S; i++) x[i / S][i % S] = u == 0 || k < width ? given[u][i / S][i % S] : 0;
+            for (int i = 0; i < R * S; i++) x[i / S][i % S] = given[i / S][i % S];
             if (gains) {
 #pragma unroll
                 for (int i = 0; i < R * S; i++) {
                     float& value = x[i / S][i % S];
                     squares[i / S] = fmaf(value, value, squares[i / S]);
-                    value *= gain[u][i % S] + linear.norm.gain_offset;
+                    value *= gain[i % S] + linear.norm.gain_offset;
                 }
             }
 #pragma unroll
             for (int i = 0; i < kRows * S; i++) {
-                const float weight = weights[u][i / S][offset + i % S];
+                const float weight = weights[i / S][offset + i % S];
 #pragma unroll
                 for (int r = 0; r < R; r++) sums[r * kRows + i / S] = fmaf(weight, x[r][i % S], sums[r * kRows + i / S]);
             }
         }
-        if ((start += U * stride) >= width) break;
-        fetch(start);
+        if ((k += stride) >= width) break;
+        fetch(k);
     }
     if (threadIdx.x * V >= width) clear(sums), clear(squares);
 
@@ -149,10 +143,9 @@ template <typename X, typename Row, int R> __global__ __launch_bounds__(kMostThr
 template <typename X, typename Row, int R> void launch(const Product& p, Stream stream)
 {
     const int tiles = Tile<Row::template kRows<R>>::count_in(p.linear), chunks = ceil_div(p.batch, R);
-    const int sheets = ceil_div(tiles, kTallestGrid), loads = ceil_div(p.linear.inputs, Row::kSize * kDepth<R>);
-    // Small blocks have less to sum up, but a small matrix needs large ones to keep the GPU busy.
+    const int sheets = ceil_div(tiles, kTallestGrid), loads = ceil_div(p.linear.inputs, Row::kSize);
     int threads = kFewestThreads;
-    while (threads < kMostThreads && threads < loads && int64_t(threads) * tiles * chunks * R < kEnoughThreads) threads *= 2;
+    while (threads < kMostThreads && threads < loads && 2 * int64_t(threads) * tiles * chunks <= kEnoughThreads<R>) threads *= 2;
     platform::launch(product_rows<X, Row, R>, dim3(chunks, ceil_div(tiles, sheets), sheets), threads, 0, stream, p);
 }
 

@@ -1,8 +1,6 @@
 // What the kernels of a product share: the norm before it, and the bias, activation and residual after it.
 #pragma once
 
-#include <algorithm>
-
 #include "gemv.h"
 #include "../common/numbers.h"
 #include "../common/sums.h"
@@ -23,14 +21,6 @@ template <typename X, int R> struct Inputs {
             rows[r] = static_cast<const X*>(p.x) + int64_t(min(first + r, p.batch - 1)) * p.linear.inputs;
             mean[r] = 0, scale[r] = 1;
         }
-    }
-
-    // Starts the loads that `measure` needs first.
-    DS_INLINE void fetch_first(const Linear& linear)
-    {
-        if (!linear.norm.gain || N * threadIdx.x >= in_packs(linear.inputs)) return;
-#pragma unroll
-        for (int r = 0; r < R; r++) first_[r].load(rows[r] + N * threadIdx.x);
     }
 
     // Every block works these out for itself: that is quicker than one more launch.
@@ -56,19 +46,12 @@ template <typename X, int R> struct Inputs {
     DS_INLINE float normalised(int r, float x, float gain, float shift) const { return (x - mean[r]) * scale[r] * gain + shift; }
 
 private:
-    static constexpr int N = kPerLoad<X>;
-    Pack<X, N> first_[R];
-
-    static DS_INLINE unsigned in_packs(int width) { return width % N ? 0 : width; }
-
     template <int kThreads, typename Visit> DS_INLINE void each(int width, Visit visit) const
     {
-        if (N * threadIdx.x < in_packs(width)) {
-#pragma unroll
-            for (int i = 0; i < R * N; i++) visit(i / N, first_[i / N][i % N]);
-        }
+        constexpr int N = kPerLoad<X>;
+        const int in_packs = width % N ? 0 : width;
 #pragma unroll 2
-        for (unsigned i = N * (kThreads + threadIdx.x); i < in_packs(width); i += N * kThreads) {
+        for (int i = N * threadIdx.x; i < in_packs; i += N * kThreads) {
 #pragma unroll
             for (int r = 0; r < R; r++) {
                 Pack<X, N> x;
@@ -78,7 +61,7 @@ private:
             }
         }
 #pragma unroll 1
-        for (int i = in_packs(width) + threadIdx.x; i < width; i += kThreads) {
+        for (int i = in_packs + threadIdx.x; i < width; i += kThreads) {
 #pragma unroll
             for (int r = 0; r < R; r++) visit(r, to_float(rows[r][i]));
         }

@@ -35,7 +35,7 @@ struct Linear {
 
 // For a GEMV whose inputs are split over blocks. The arrivals are 0 before a launch, and after it.
 struct SplitWorkspace {
-    static constexpr unsigned kMostBlocks = 256, kMostSplits = 8, kSumsOfBlock = 256;
+    static constexpr unsigned kMostBlocks = 640, kMostSplits = 8, kSumsOfBlock = 256;
     int arrivals[kMostBlocks];
     float sums[kMostBlocks * kSumsOfBlock];
 };

@@ -1,20 +1,17 @@
-// A block takes one sequence, and sorts nothing. Each thread lists those of its scores that may be among the top k, and
-// every question about them is then one reduction over the lists.
+// Nothing is sorted. The first kernel works out the scores, and the highest of each bundle of them. In the second, a block takes
+// one sequence. Its threads list the scores that may be among the top k, and each question about those is then one reduction.
 #include "next_token.h"
 
-#include "../common/cells.h"
 #include "../common/numbers.h"
 #include "../common/sums.h"
 
 namespace ds_rocm_compat::kernels {
 namespace {
 
-constexpr int kThreads = 1024;
-constexpr int V = kPerLoad<float>;
+constexpr int kLanes = 256, kMostThreads = 1024;
+constexpr int kBundle = 32;  // scores, kLanes apart
+constexpr int kSpan = kLanes * kBundle;
 constexpr int kNoToken = INT32_MAX;
-
-// Rows of scores are padded, so that all threads have as many.
-constexpr int padded_size(int vocabulary) { return ceil_div(vocabulary, kThreads * V) * kThreads * V; }
 
 struct alignas(8) Candidate {
     float score;
@@ -24,61 +21,51 @@ struct alignas(8) Candidate {
     DS_INLINE bool is_above(const Candidate& other) const { return score > other.score || (score == other.score && token > other.token); }
 };
 
-DS_INLINE float score_of(const NextToken& n, int64_t row, int token)
-{
-    const Type type = n.logits.type;
-    const float logit = read(n.logits.data, type, row * n.logit_stride + token);
-    return n.soft_cap ? rounded(type, rounded(type, tanhf(rounded(type, logit / n.soft_cap))) * n.soft_cap) : logit;
-}
+// A sequence's part of the workspace.
+struct Row {
+    int bundles;
+    float *highests, *scores;
+    Candidate* candidates;  // only for sampling
 
-__global__ __launch_bounds__(Cell::kThreads) void widen_scores(NextToken n)
-{
-    const int size = padded_size(n.vocabulary);
-    const Cell cell(size);
-    if (cell.row < n.batch)
-        n.workspace[cell.row * size + cell.column] = cell.column < n.vocabulary ? score_of(n, cell.row, cell.column) : -INFINITY;
-}
+    DS_INLINE Row(const NextToken& n) : bundles(count_bundles(n))
+    {
+        highests = n.workspace + blockIdx.x * count_floats(n), scores = highests + bundles;
+        candidates = reinterpret_cast<Candidate*>(scores + bundles * kBundle);
+    }
 
-// The two processors that change only a few scores.
-DS_INLINE void penalise_and_suppress(const NextToken& n, float* scores)
-{
-    const Processing& p = n.processing;
-    const auto is_token = [&](int64_t token) { return token >= 0 && token < n.vocabulary; };
-    if (p.penalty != 1) {
-        const int first = p.first_penalised ? p.first_penalised[blockIdx.x] : 0;
-        for (int i = first + threadIdx.x; i < n.length; i += kThreads) {
-            const int64_t token = n.sequences[blockIdx.x * n.sequence_stride + i];
-            if (!is_token(token)) continue;
-            const float score = score_of(n, blockIdx.x, token);
-            scores[token] = score < 0 ? score * p.penalty : score / p.penalty;
+    static constexpr int count_bundles(const NextToken& n) { return ceil_div(n.vocabulary, kSpan) * kLanes; }
+    static constexpr int64_t count_floats(const NextToken& n)
+    {
+        const int64_t bundles = count_bundles(n), listed = ceil_div(bundles, kMostThreads) * kMostThreads;
+        return bundles + bundles * kBundle + (n.noise ? 2 * listed * kBundle : 0);
+    }
+
+    // Visits the scores of this thread's bundles whose highest is `wanted`, and that are so themselves.
+    template <typename Wanted, typename Visit> DS_INLINE void each(int vocabulary, Wanted wanted, Visit visit) const
+    {
+        for (int first = threadIdx.x; first < bundles; first += 32 * blockDim.x) {
+            uint32_t hits = 0;  // so that a warp's threads read their first bundles together
+#pragma unroll 8
+            for (int i = 0; i < min(32, ceil_div(bundles - first, blockDim.x)); i++)
+                hits |= uint32_t(wanted(highests[first + i * blockDim.x])) << i;
+            for (; hits; hits &= hits - 1) {
+                const int bundle = first + (__ffs(hits) - 1) * blockDim.x, token = bundle / kLanes * kSpan + bundle % kLanes;
+                float values[kBundle];
+#pragma unroll
+                for (int i = 0; i < kBundle; i++) values[i] = scores[token + i * kLanes];
+#pragma unroll
+                for (int i = 0; i < kBundle; i++)
+                    if (token + i * kLanes < vocabulary && wanted(values[i])) visit(values[i], token + i * kLanes);
+            }
         }
-        __syncthreads();
     }
-    if (n.length >= p.shortest) return;
-    for (int i = threadIdx.x; i < n.end_count; i += kThreads)
-        if (is_token(n.end_tokens[i])) scores[n.end_tokens[i]] = -INFINITY;
-    __syncthreads();
-}
+};
 
-template <typename Visit> DS_INLINE void each_score(const float* scores, int vocabulary, Visit visit)
-{
-    constexpr int kAtOnce = 8;
-    const int size = padded_size(vocabulary);
-    for (int first = threadIdx.x * V; first < size; first += kAtOnce * kThreads * V) {
-        Pack<float, V> packs[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; i++) packs[i].load(scores + min(first + i * kThreads * V, size - V));
-#pragma unroll
-        for (int i = 0; i < kAtOnce * V; i++)
-            if (const int token = first + i / V * kThreads * V + i % V; token < vocabulary) visit(packs[i / V][i % V], token);
-    }
-}
-
+// NaN is the highest, as for torch's argmax.
 struct Highest {
     float score = -INFINITY;
-    int has_nan = 0;
 
-    DS_INLINE void merge(const Highest& other) { score = fmaxf(score, other.score), has_nan |= other.has_nan; }
+    DS_INLINE void merge(const Highest& other) { score = other.score > score || other.score != other.score ? other.score : score; }
 };
 
 struct First {
@@ -86,6 +73,64 @@ struct First {
 
     DS_INLINE void merge(const First& other) { token = min(token, other.token); }
 };
+
+// A block takes a span of one sequence's logits, and a thread a bundle.
+template <typename T, bool kCaps> __global__ __launch_bounds__(kLanes) void score_logits(NextToken n)
+{
+    __shared__ uint32_t penalised[kLanes], suppressed[kLanes];  // a bit for each score
+    const Processing& p = n.processing;
+    const int span = blockIdx.y * kSpan, first = span + threadIdx.x;
+    const auto logit_of = [&](int i) {
+        return static_cast<const T*>(n.logits.data)[blockIdx.x * n.logit_stride + min(first + i * kLanes, n.vocabulary - 1)];
+    };
+    T logits[kBundle];
+#pragma unroll
+    for (int i = 0; i < kBundle; i++) logits[i] = logit_of(i);
+    penalised[threadIdx.x] = suppressed[threadIdx.x] = 0;
+    __syncthreads();
+    const auto mark = [&](uint32_t* bits, const int64_t* tokens, int from, int end) {
+#pragma unroll 8
+        for (int i = from + threadIdx.x; i < end; i += kLanes)
+            if (const uint64_t place = tokens[i] - span; place < unsigned(min(kSpan, n.vocabulary - span)))
+                atomicOr(bits + place % kLanes, 1u << place / kLanes);
+    };
+    if (p.penalty != 1)
+        mark(penalised, n.sequences + blockIdx.x * n.sequence_stride, p.first_penalised ? p.first_penalised[blockIdx.x] : 0, n.length);
+    if (n.length < p.shortest) mark(suppressed, n.end_tokens, 0, n.end_count);
+    __syncthreads();
+
+    const Row row(n);
+    const auto in_type = [](float value) {
+        T element;
+        return assign(element, value), to_float(element);
+    };
+    const auto score_of = [&](T logit) {
+        return kCaps ? in_type(in_type(tanhf(in_type(to_float(logit) / n.soft_cap))) * n.soft_cap) : to_float(logit);
+    };
+    Highest highest;
+    const auto put = [&](int i, float score) { row.scores[first + i * kLanes] = score, highest.merge({score}); };
+    const uint32_t suppressions = suppressed[threadIdx.x], penalties = penalised[threadIdx.x] & ~suppressions;
+#pragma unroll
+    for (int i = 0; i < kBundle; i++)
+        put(i, (penalties | suppressions) >> i & 1 || first + i * kLanes >= n.vocabulary ? -INFINITY : score_of(logits[i]));
+    for (uint32_t rest = penalties; rest; rest &= rest - 1) {
+        const float score = score_of(logit_of(__ffs(rest) - 1));
+        put(__ffs(rest) - 1, score < 0 ? score * p.penalty : score / p.penalty);
+    }
+    row.highests[blockIdx.y * kLanes + threadIdx.x] = highest.score;
+}
+
+// The kth of the threads' highest scores, which is a close bound on the kth of all.
+DS_INLINE float kth_of_threads(int k, float own)
+{
+    __shared__ float all[kMostThreads] __attribute__((aligned(16)));
+    all[threadIdx.x] = own;
+    __syncthreads();
+    int reaching = 0;
+#pragma unroll 16
+    for (unsigned i = 0; i < blockDim.x; i++) reaching += all[i] >= own;
+    return across_block(Highest{reaching >= k ? own : -INFINITY}).score;
+}
 
 // How some scores lie around a pivot.
 struct Sides {
@@ -110,7 +155,7 @@ template <typename Each> DS_INLINE float kth_highest(int k, float low, float hig
         const float pivot = __int_as_float(in_order((ends + 1) >> 1));
         Sides sides;
         each([&](float score) { sides.merge(score >= pivot ? Sides{1, score} : Sides{0, INFINITY, score}); });
-        sides = across_block<kThreads>(sides);
+        sides = across_block(sides);
         if (sides.reaching == k) return sides.lowest_reaching;
         if (sides.reaching > k) low = sides.lowest_reaching;
         else high = sides.highest_below;
@@ -130,62 +175,57 @@ struct Draw {
     }
 };
 
-DS_INLINE int sample(const NextToken& n, const float* scores, float own_highest, float highest)
+DS_INLINE int sample(const NextToken& n, const Row& row, float own_highest, float highest)
 {
     const Processing& p = n.processing;
-    const int size = padded_size(n.vocabulary);
     const bool has_top_k = p.top_k > 0 && p.top_k < n.vocabulary;
-    // The kth of the threads' highest scores is a close bound on the kth of all.
-    float bound = -INFINITY;
-    if (has_top_k && p.top_k <= kThreads) bound = kth_highest(p.top_k, bound, highest, [&](auto visit) { visit(own_highest); });
-    Candidate* list = reinterpret_cast<Candidate*>(n.workspace + int64_t(n.batch) * size) + int64_t(blockIdx.x) * size + threadIdx.x;
+    float bound = has_top_k ? kth_of_threads(p.top_k, own_highest) : -INFINITY;
+    Candidate* list = row.candidates + threadIdx.x;
     int count = 0;
-    if (own_highest >= bound)
-        each_score(scores, n.vocabulary, [&](float score, int token) {
-            if (score >= bound) list[count++ * kThreads] = {score, token};
-        });
+    row.each(
+        n.vocabulary, [&](float score) { return score >= bound; },
+        [&](float score, int token) { list[count++ * blockDim.x] = {score, token}; });
     const auto each = [&](auto visit) {
 #pragma unroll 4
-        for (int i = 0; i < count; i++) visit(list[i * kThreads]);
+        for (int i = 0; i < count; i++) visit(list[i * blockDim.x]);
     };
     if (has_top_k) bound = kth_highest(p.top_k, bound, highest, [&](auto visit) { each([&](Candidate c) { visit(c.score); }); });
 
     // The winner has the highest weight over noise. If top-p drops it, it also drops all below it, and the best above it is next.
     const float* noise = n.noise + int64_t(blockIdx.x) * n.vocabulary;
+    const float coldness = 1 / p.temperature;
     Candidate chosen{-INFINITY, -1};
     while (true) {
         Draw draw;
         each([&](Candidate c) {
-            const float divisor = noise[c.token], weight = c.score < bound ? 0 : expf(c.score / p.temperature - highest / p.temperature);
+            const float divisor = noise[c.token], weight = c.score < bound ? 0 : __expf((c.score - highest) * coldness);
             const bool is_above = c.is_above(chosen), may_win = is_above && weight > 0 && weight >= p.min_p;
-            draw.merge({weight, is_above ? 0 : weight, may_win ? weight / divisor : -1, may_win ? c : Draw().winner});
+            draw.merge({weight, is_above ? 0 : weight, may_win ? weight * platform::reciprocal(divisor) : -1, may_win ? c : Draw().winner});
         });
-        draw = across_block<kThreads>(draw);
+        draw = across_block(draw);
         if (draw.winner.token == kNoToken || draw.up_to > p.dropped_share * draw.total) return chosen.token;
         chosen = draw.winner;
         if (p.dropped_share == 0) return chosen.token;
     }
 }
 
-__global__ __launch_bounds__(kThreads) void choose_tokens(NextToken n)
+__global__ __launch_bounds__(kMostThreads) void choose_tokens(NextToken n)
 {
-    float* scores = n.workspace + int64_t(blockIdx.x) * padded_size(n.vocabulary);
-    penalise_and_suppress(n, scores);
+    const Row row(n);
     Highest own;
-    each_score(scores, n.vocabulary, [&](float score, int) { own.merge({score, score != score}); });
-    const Highest highest = across_block<kThreads>(own);
+#pragma unroll 8
+    for (int bundle = threadIdx.x; bundle < row.bundles; bundle += blockDim.x) own.merge({row.highests[bundle]});
+    const float highest = across_block(own).score;
 
-    const bool is_invalid = n.noise && (highest.has_nan || !(fabsf(highest.score / n.processing.temperature) < INFINITY));
+    const bool is_invalid = n.noise && !(fabsf(highest / n.processing.temperature) < INFINITY);
     int64_t token = 0;
-    if (!n.noise) {  // as torch's argmax, to which NaN is the highest
+    if (!n.noise) {
         First first;
-        if (highest.has_nan ? own.has_nan : own.score == highest.score)
-            each_score(scores, n.vocabulary, [&](float score, int index) {
-                if (highest.has_nan ? score != score : score == highest.score) first.merge({index});
-            });
-        token = across_block<kThreads>(first).token;
+        const auto is_highest = [&](float score) { return score == highest || score != score; };
+        row.each(n.vocabulary, is_highest, [&](float, int index) { first.merge({index}); });
+        token = across_block(first).token;
     } else if (!is_invalid) {
-        token = sample(n, scores, own.score, highest.score);
+        token = sample(n, row, own.score, highest);
     }
     if (threadIdx.x) return;
 
@@ -199,13 +239,19 @@ __global__ __launch_bounds__(kThreads) void choose_tokens(NextToken n)
 
 }  // namespace
 
-// The scores, and for sampling as many candidates.
-int64_t workspace_floats(const NextToken& n) { return int64_t(n.batch) * padded_size(n.vocabulary) * (n.noise ? 3 : 1); }
+int64_t workspace_floats(const NextToken& n) { return n.batch * Row::count_floats(n); }
 
 void choose(const NextToken& n)
 {
-    Cell::launch(widen_scores, n.batch, padded_size(n.vocabulary), n.stream, n);
-    platform::launch(choose_tokens, dim3(n.batch), kThreads, 0, n.stream, n);
+    dispatch(n.logits.type, [&](auto logit) {
+        using T = decltype(logit);
+        platform::launch(n.soft_cap ? score_logits<T, true> : score_logits<T, false>, dim3(n.batch, ceil_div(n.vocabulary, kSpan)), kLanes,
+                         0, n.stream, n);
+    });
+    // A small block has quicker reductions, and a large one walks long lists sooner.
+    const int top_k = n.processing.top_k;
+    const bool lists_few = !n.noise || n.vocabulary <= kSpan || (top_k > 0 && top_k <= kLanes / 2);
+    platform::launch(choose_tokens, dim3(n.batch), lists_few ? kLanes : kMostThreads, 0, n.stream, n);
 }
 
 }  // namespace ds_rocm_compat::kernels

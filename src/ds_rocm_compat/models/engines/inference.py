@@ -141,7 +141,7 @@ class _Start:
         hub_kernels.take_out(model, lambda module: fused.family_of(module) or layer_family_of(module))
         if self._can_fuse():
             self._leave_whole()
-            fused.fuse(model)
+            fused.fuse(model, announce=not model.training)  # XTTS calls `eval` only afterwards
             return True
         try:
             proved = injection.proved_body(model, config, will_load=bool(config.checkpoint))

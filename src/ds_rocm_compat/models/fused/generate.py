@@ -15,7 +15,7 @@ from ..hf.library_code import is_library_code
 from ..unsupported import Unsupported, require
 from . import sampler_check
 from .bound import BoundMethod, is_out_of_memory
-from .forward import PLEASE_REPORT, FusedForward, bodies_in
+from .forward import PLEASE_REPORT, FusedForward
 from .lm_head import is_causal_lm
 from .lookahead import HeadChecks, Lookahead
 from .rules import MAX_LENGTH, Rules, kind_of, read_rules
@@ -27,7 +27,7 @@ MOST_POSITIONAL = 4  # arguments of `generate`, before those that we must see
 
 
 def bind_loop(model: Any) -> None:
-    if (name := generation.loop_method(model)) and bodies_in(model):
+    if name := generation.loop_method(model):
         (FusedGenerate if name == "generate" else FusedSample).bind(model, name)
 
 
@@ -98,7 +98,7 @@ class _Loop(BoundMethod):
 
 
 def _fused_body(model: Any) -> tuple[Any, FusedForward, Any]:
-    for body in bodies_in(model):
+    for body in model.modules():
         if isinstance(forward := vars(body).get("forward"), FusedForward):
             decoder = forward.usable_snapshot().decoder
             assert decoder
@@ -152,6 +152,7 @@ class FusedGenerate(_Loop):
         model, own = self.module, self.__wrapped__
         is_ours = (
             not (self.why_off or torch.compiler.is_compiling())
+            and generation.loop_method(model) == "generate"  # a pickle may come from another release
             and is_library_code(type(model).generate)
             and len(args) <= MOST_POSITIONAL
             and all(kwargs.get(name) is None for name in NEED_ITS_OWN_LOOP)

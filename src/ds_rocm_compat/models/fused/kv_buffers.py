@@ -1,7 +1,7 @@
 """Keeps the caller's keys and values in buffers with room to grow, and hands out views of them.
 
 A token is appended in place only for the one caller that brings the newest views; any other gets a copy.
-So we change no view, and forks, beams, crops and threads are right. The buffers go when their views go.
+So we change no view that another holds, and forks, crops and threads are right. The buffers go when their views go.
 
 A DynamicCache also gets a copy if anybody else holds its tensors, who would else see later writes to it.
 That cannot be told for tuples, as the caller always holds them.
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..hf.kv_cache import KVCache, tokens_in
 from ..precision import DTYPES
-from ..unsupported import require
+from ..unsupported import Unsupported, require
 from .decoder import Decoder
 from .spec import CacheGroup
 
@@ -31,6 +31,7 @@ MOST_SPARE_TOKENS = 256
 
 class _Newest(NamedTuple):
     groups: list[CacheGroup]
+    decoder: Decoder
     made_for: tuple[object, ...]
     first_view: weakref.ref[Tensor]  # whose end removes this entry
 
@@ -59,8 +60,18 @@ def claim_room(cache: KVCache, decoder: Decoder, batch: int, count: int) -> list
     if newest and continues and all(end + count <= buffer.shape[3] for buffer, _, end in newest.groups):
         return newest.groups
     del newest
-    # Beam search brings new tensors at every step, and has no use for spare room.
+    # A caller who brings new tensors at every step has no use for spare room.
     return _move_to_new_buffers(cache, decoder, batch, count, with_spare_room=continues)
+
+
+def reorder(cache: KVCache, sources: Tensor) -> None:
+    """Gives each sequence the past of another, in place. Raises Unsupported unless that cannot show anywhere else."""
+    newest = _newest.get(id(cache.tensors[0])) if cache.tensors else None
+    if not newest or newest.made_for != _purpose(cache, newest.decoder, len(sources)):
+        raise Unsupported("the cache does not hold the newest views, or not alone")
+    for buffer, begin, end in newest.groups:
+        slots = buffer[..., begin:end, :]
+        slots.copy_(slots.index_select(1, sources.to(buffer.device)))
 
 
 def limits_of(cache: KVCache, groups: Sequence[CacheGroup]) -> list[int | None]:
@@ -78,7 +89,7 @@ def append_tokens(cache: KVCache, decoder: Decoder, groups: Sequence[CacheGroup]
         views += _views(grown[-1], decoder.cache_shapes[0][1])
     cache.add_tokens(views, count)
     first_view = weakref.ref(views[0], functools.partial(_newest.pop, id(views[0])))
-    _newest[id(views[0])] = _Newest(grown, _purpose(cache, decoder, groups[0].buffer.shape[1]), first_view)
+    _newest[id(views[0])] = _Newest(grown, decoder, _purpose(cache, decoder, groups[0].buffer.shape[1]), first_view)
 
 
 def _slots(group: CacheGroup, head_size: int) -> Tensor:

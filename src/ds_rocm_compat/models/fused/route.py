@@ -7,6 +7,7 @@ from typing import Any
 from ...messages import warn
 from ..report import Route
 from . import sampling
+from .beams import bind_reordering
 from .forward import FusedForward, bodies_in
 from .generate import bind_loop
 
@@ -23,7 +24,9 @@ def fuse(model: Any, announce: bool = True) -> tuple[Route, ...]:
             routes.append(Route(type(body).__name__, "its forward has been replaced; undo that patch"))
             warn(str(routes[-1]))
     for module in model.modules():
-        bind_loop(module)
+        if hasattr(type(module), "generate") and bodies_in(module):
+            bind_loop(module)
+            bind_reordering(module)
         for name in sampling.METHODS:
             sampling.FusedProcessors.bind(module, name)
     return tuple(routes)

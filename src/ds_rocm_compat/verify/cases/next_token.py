@@ -70,7 +70,7 @@ SETTINGS = {
     "XTTS's": Rules(True, penalty=10, temperature=0.75, top_k=50, top_p=0.85),
     "top-p": Rules(True, top_p=0.3),
     "top-1": Rules(True, top_k=1),
-    "a large top-k": Rules(True, top_k=1500, top_p=0.9, shortest=99),
+    "a large top-k": Rules(True, top_k=700, top_p=0.9, shortest=99),
     "min-p": Rules(True, min_p=0.2, top_p=0.95),
 }
 # Vocabulary, settings, the step between logits, and a soft cap. A coarse step makes many of them equal.
@@ -78,9 +78,10 @@ CHOICES = Shapes(
     quick=[
         *((5003, name, step, 0) for name in SETTINGS for step in (1e-4, 0.5)),
         *((7, name, 1e-4, 0) for name in ("greedy", "XTTS's")),
-        (40_001, "XTTS's", 1e-4, 8),
+        *((40_001, name, 1e-4, 8) for name in ("greedy", "XTTS's", "top-p")),
+        (9000, "a large top-k", 0.25, 0),
     ],
-    sweep=[(262_144, name, 1e-4, 0) for name in ("greedy", "XTTS's", "top-p")],
+    sweep=[(size, name, 1e-4, 0) for size in (262_144, 270_001) for name in ("greedy", "XTTS's", "top-p")],
     draw=lambda random: (random.randint(3, 9000), random.choice(list(SETTINGS)), random.choice((1e-4, 0.25, 9)), 0),
 )
 
