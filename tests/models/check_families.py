@@ -224,5 +224,6 @@ def test_sampling_kernels_that_go_wrong_are_not_used(monkeypatch, capfd):
     monkeypatch.setattr(scores, "penalise", lambda module, given, *settings: given + 1)
     plain, fast = pair("gpt2")
     ids = tokens(1, 5)
-    assert generate(fast, ids, 9, repetition_penalty=9.0).equal(generate(plain, ids, 9, repetition_penalty=9.0))
+    settings = {"repetition_penalty": 9.0, "num_beams": 2}
+    assert generate(fast, ids, 9, **settings).equal(generate(plain, ids, 9, **settings))
     assert capfd.readouterr().err.count("differ from transformers'") == 1

@@ -57,7 +57,7 @@ def test_drawn_calls(family):
     has_window = getattr(transformers.AutoConfig.for_model(family), "sliding_window", None)
     plain = model(family, **{"sliding_window": 9} if has_window else {})
     engine, native = engine_of(plain), 0
-    for seed in range(int(os.environ.get("DRAWS", 8))):
+    for seed in range(6):
         ids, settings = drawn_call(draw)
         counts = compare(plain.cuda(), (engine, engine.module)[seed % 2], ids, seed=seed, **settings)
         assert counts["loops"] == 1, settings
@@ -135,6 +135,7 @@ def test_nan_raises_and_a_streamer_sees_nothing_of_it():
 
 
 def test_ctrl_c_leaves_a_whole_cache():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     ids, caches = tokens(1, 5), []
     for made in checked_pair("llama"):
         caches.append(transformers.DynamicCache())

@@ -54,7 +54,7 @@ def test_our_loop_under_generate(stack):
 FAULT = 'int fault = getenv("PLANTED_FAULT") ? atoi(getenv("PLANTED_FAULT")) : 0;\n'
 PLANTS = [
     ("kernels/gemv/gemv.h", "#pragma once\n", "#pragma once\n#include <cstdlib>\n"),
-    ("kernels/gemv/gemv.h", "    Array copy;", f"    Array copy;\n{FAULT}"),
+    ("kernels/gemv/gemv.h", "    SplitWorkspace* workspace;", f"    SplitWorkspace* workspace;\n{FAULT}"),
     ("kernels/attention/attention.h", "    Array out;\n", f"    Array out;\n{FAULT}int layer;"),
     (
         "decoder/decoder.h",
@@ -99,7 +99,9 @@ def test_accelerate_needs_no_deepspeed():
         print(torch.rig_gpu.launch_count())
     """
     result = TODAY.python(code)
-    assert int(result.stdout) == launches(layers=6, prompts=1, tokens=2, checked_rows=2 + 1)
+    assert int(result.stdout) == launches(layers=6, prompts=1, tokens=2, checked_rows=2 + 1) + launches_of_greedy_loop(
+        6, 3
+    )
     assert "own code" not in result.stderr
 
 
@@ -114,8 +116,14 @@ def test_pickles_of_format_1_load(tmp_path):
 
 
 def launches(layers, prompts, tokens, checked_rows=4 + 1):
-    """Each call also has a kernel before the layers, and one after. The self-check copies rows of each branch."""
-    return prompts * (6 * layers + 2) + tokens * (5 * layers + 2) + checked_rows * 2 * layers
+    """Each call also has a kernel before the layers, and a final norm. A prompt has its first norm apart, and four
+    kernels in a layer beside torch's. The self-check copies rows of each branch."""
+    return prompts * (4 * layers + 3) + tokens * (5 * layers + 2) + checked_rows * 2 * layers
+
+
+def launches_of_greedy_loop(layers, tokens):
+    """What our loop adds: two for each token and for each trial of the sampler, the head's self-check, and the head."""
+    return 2 * (tokens + 2) + (5 * layers + 3) + (tokens - 3)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +134,8 @@ def test_the_example_generates_the_plain_models_tokens(stack):
     result = stack.python(code, CHECKOUT / "examples/generate_like_xtts.py")
     *_, verdict, figures = result.stdout.splitlines()
     assert verdict == "The 32 tokens are the same as those of the plain fp32 model."
-    assert figures == f"0 {launches(layers=6, prompts=1, tokens=31)}"
+    has_loop = stack.torch != OLDEST.torch  # whose transformers is older than 4.52
+    assert figures == f"0 {launches(layers=6, prompts=1, tokens=31) + has_loop * launches_of_greedy_loop(6, 32)}"
     assert re.findall("ds-rocm-compat: (.*(?:route|own code).*)", result.stderr) == ["GPT2Model takes the fused route"]
 
 
@@ -155,9 +164,11 @@ def test_xtts_in_a_spawned_child(transformers):
     report = NEWEST.but(transformers=transformers).script("coqui_child", PYTHONPATH=coqui_packages())
     assert "takes the fused route" in report["output"] and "own code" not in report["output"]
     # The first also reads the codes again. Each prompt is of a new kind, but the tokens are checked only once.
-    for result, prompts, checked_rows in ((report["inference"], 2, 4 + 1 + 4), (report["inference_stream"], 1, 4)):
+    # Six tokens are drawn, with two kernels each. `inference` takes our loop, which tries its sampler four times.
+    ways = (report["inference"], 2, 4 + 1 + 4, 6 + 4), (report["inference_stream"], 1, 4, 6)
+    for result, prompts, checked_rows, draws in ways:
         assert result["same_codes"] and result["error"] < 1e-3
-        assert result["launches"] == launches(2, prompts, 5, checked_rows) + 6 * 2  # six tokens are sampled
+        assert result["launches"] == launches(2, prompts, 5, checked_rows) + 2 * draws
 
 
 def test_bench_reports_both_models():

@@ -25,7 +25,7 @@ def is_causal_lm(family: Family, model: Any, body: Any) -> bool:
         type(body).__module__,
         family.prefix + family.causal_lm,
     )
-    return is_its_class and model.base_model is body
+    return is_its_class and body in model._modules.values()
 
 
 class HeadSnapshot:
