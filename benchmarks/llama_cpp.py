@@ -1,13 +1,15 @@
-"""A peer: llama.cpp's own benchmarks, on a model of our shape in F16. Their times leave out sampling."""
+"""A peer: llama.cpp's own benchmarks, on a model of our shape. Their times leave out sampling."""
 
+import functools
 import json
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 
-def write_model(config, path):
+def write_model(config, path, kind="F16"):
     """Llama and Qwen2 are named alike there. It needs the package gguf."""
     import gguf
 
@@ -37,22 +39,37 @@ def write_model(config, path):
     shapes |= {"token_embd.weight": (config.vocab_size, width), "output_norm.weight": (width,)}
     if not config.tie_word_embeddings:
         shapes["output.weight"] = config.vocab_size, width
-    noise = (np.random.default_rng(0).standard_normal(1 << 20) * 0.02).astype(np.float16)
-    made = {
-        shape: np.resize(noise, shape) if len(shape) == 2 else np.ones(shape, np.float32)
-        for shape in {*shapes.values()}
-    }
+    noise, stored_as = (
+        np.random.default_rng(0).standard_normal(1 << 20, np.float32) * 0.02,
+        gguf.GGMLQuantizationType[kind],
+    )
+
+    @functools.cache
+    def matrix(rows, columns):
+        some = gguf.quants.quantize(np.resize(noise, (64, columns)), stored_as)
+        return np.tile(some, (rows // 64, 1))
+
     for name, shape in shapes.items():
-        writer.add_tensor(name, made[shape])
+        if len(shape) == 2:
+            writer.add_tensor(name, matrix(*shape), raw_dtype=stored_as)
+        else:
+            writer.add_tensor(name, np.ones(shape, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def milliseconds(programs, model, works):
-    """For each step of each work. `programs` is the folder that holds llama-bench and llama-batched-bench."""
+def milliseconds(programs, config, works, kind="F16"):
+    """For each step of each work. `programs` is the folder that holds llama-bench and llama-batched-bench, if any."""
+    if not programs:
+        return {}
+    with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
+        write_model(config, file.name, kind)
+        return _milliseconds(programs, file.name, works)
 
+
+def _milliseconds(programs, model, works):
     def rows(program, **options):
         arguments = [str(word) for name, value in options.items() for word in (f"-{name}", value)]
         form = ["-o", "jsonl"] if program == "llama-bench" else ["--output-format", "jsonl"]

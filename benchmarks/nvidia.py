@@ -32,7 +32,7 @@ from ds_rocm_compat.builders.loading import OwnBuilder  # noqa: E402
 from ds_rocm_compat.fixes.catalog import FIXES  # noqa: E402
 from ds_rocm_compat.fixes.edits import Draft  # noqa: E402
 from ds_rocm_compat.fixes.fix import GPU_OPS  # noqa: E402
-from ds_rocm_compat.ops import FUSED, OPS, RAGGED  # noqa: E402
+from ds_rocm_compat.ops import OPS, RAGGED  # noqa: E402
 from ds_rocm_compat.sources import CSRC, OURS, read_with_headers  # noqa: E402
 from ds_rocm_compat.verify.registry import cases_of  # noqa: E402
 from ds_rocm_compat.verify.worker import run_case  # noqa: E402
@@ -40,7 +40,8 @@ from ds_rocm_compat.verify.worker import run_case  # noqa: E402
 LIBRARIES = Path(__file__).parent / "libraries"
 CHECKS = Path(__file__).resolve().parent.parent / "tests/models"
 GPU_OP_NAMES = [name for name, facts in OPS.items() if facts.cases and name != "stochastic_transformer"]
-WITH_STOCK = [name for name in GPU_OP_NAMES if not OPS[name].links_dskernels and name not in (FUSED, "ragged_ops")]
+OWN = [name for name, facts in OPS.items() if facts.own_sources]
+WITH_STOCK = [name for name in GPU_OP_NAMES if not OPS[name].links_dskernels and name not in (*OWN, "ragged_ops")]
 FOR_HIP_ALONE = ("hipblas-link", "hiprand-link", "gemm-algorithm")
 # The few names of HIP that our entry points use.
 HIP_HEADERS = {
@@ -60,8 +61,8 @@ torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _draft(name, stock):
-    builder = OwnBuilder() if name == FUSED else type(builders()[name])()
-    if name != FUSED:
+    builder = OwnBuilder(name) if name in OWN else type(builders()[name])()
+    if name not in OWN:
         builder.nvcc_args = builder.extra_ldflags = list  # they ask for a GPU
     op = describe(builder)
     draft = Draft(None, dict(op.files), list(op.sources))
@@ -131,7 +132,7 @@ def _compile(title, op, draft, stock, folder):
 @functools.cache
 def module(name, stock=False):
     title, path = build(name, stock)
-    spec = importlib.util.spec_from_file_location(name if name == FUSED else title, path)
+    spec = importlib.util.spec_from_file_location(name if name in OWN else title, path)
     is_active, hook.is_active = hook.is_active, lambda: True  # transformer_inference asks
     try:
         spec.loader.exec_module(loaded := importlib.util.module_from_spec(spec))
@@ -144,7 +145,7 @@ def turn_on(stock=False):
     """Gives DeepSpeed's builders these libraries. Unless `stock`, it also does what the hook does for models."""
     base = next(cls for cls in type(builders()["fused_adam"]).__mro__ if cls.__name__ == "OpBuilder")
     for cls in (base, OwnBuilder):
-        cls.load = lambda builder, verbose=False: module(builder.name, stock and builder.name != FUSED)
+        cls.load = lambda builder, verbose=False: module(builder.name, stock and builder.name not in OWN)
     for ours, watched, *_ in () if stock else hook.PYTHON_FIXES.values():
         if ours.startswith(("models.", "serving.")):
             importlib.import_module(f"ds_rocm_compat.{ours}").apply(importlib.import_module(watched))
@@ -160,6 +161,7 @@ def build_all(names, with_stock=True):
 
 def verify(names, full):
     torch.set_num_threads(4)  # the references are small
+    OwnBuilder.load = lambda builder: module(builder.name)  # one of our ops calls another
     failed = 0
     for name in names:
         results = [(case, run_case(module(name), case, 0)) for case in cases_of(name, full, seed=0)]

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import gc
-import tempfile
 from dataclasses import replace
 
 import llama_cpp
@@ -28,12 +27,9 @@ MODELS = {
 
 def measure(name, options):
     settings, works = MODELS[name]
-    model, theirs = timing.random_model(settings, BF16), {}
+    model = timing.random_model(settings, BF16)
     fused.fuse(model)
-    if options.llama_cpp:
-        with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
-            llama_cpp.write_model(model.config, file.name)
-            theirs = llama_cpp.milliseconds(options.llama_cpp, file.name, works)
+    theirs = llama_cpp.milliseconds(options.llama_cpp, model.config, works)
     for work in works:
         timers = {"ours": functools.partial(timing.time_generate, model, work)}
         if work.batch == 1 and options.compiled:

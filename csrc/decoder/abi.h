@@ -48,8 +48,9 @@ inline PyObject* describe_abi(PyObject*)
     const Owned structs = owned(PyList_New(0)), constants = owned(PyList_New(0));
     STRUCT(Array, F(data), F(type));
     STRUCT(Norm, F(gain), F(shift), F(epsilon), F(centred), F(gain_offset));
-    STRUCT(Matrix, F(weight), F(bias), F(outputs));
-    STRUCT(Linear, F(type), F(norm), F(parts), F(inputs), F(inputs_first), F(activation), F(gated), F(last_words), F(scales));
+    STRUCT(Matrix, F(weight), F(bias), F(outputs), F(scales), F(zero_points));
+    STRUCT(Integers, F(kernels), F(bits), F(groups), F(group_bits), F(scale_type));
+    STRUCT(Linear, F(type), F(norm), F(parts), F(inputs), F(inputs_first), F(activation), F(gated), F(last_words), F(integers));
     STRUCT(Heads, F(queries), F(keys), F(size), F(scale), F(norm_type), F(query_norm), F(key_norm), F(soft_cap));
     STRUCT(AttentionStep, F(heads), F(window), F(rope));
     STRUCT(Step, F(kind), F(adds_to_residual), F(layer), F(ends_layer), F(linear), F(attention));

@@ -3,6 +3,7 @@
 
 #include "../kernels/attention/attention.h"
 #include "../kernels/embedding/embedding.h"
+#include "../kernels/gemv/integer.h"
 
 namespace ds_rocm_compat::decoder {
 

@@ -118,6 +118,8 @@ private:
             operand_ = call_.operand.data;
             return;
         }
+        if (const IntegerKernels* kernels = product.linear.integers.kernels)
+            return kernels->multiply(product, call_.scratch + scratch_.digits, call_.stream);
         if (norms_apart(product.linear)) {
             float* normed = result_other_than(product.x);
             normalise({product.linear, product.batch, product.x, normed}, call_.stream);

@@ -19,16 +19,20 @@ inline Destination destination_of(const Call& call, int index)
 }
 
 // Whether our GEMV leaves the norm to a launch of its own.
-inline bool norms_apart(const Linear& linear) { return linear.norm.gain && linear.norm.centred && !linear.inputs_first; }
+inline bool norms_apart(const Linear& linear)
+{
+    return linear.norm.gain && linear.norm.centred && !linear.inputs_first && !linear.integers.kernels;
+}
 
 // Where the parts of a call's scratch memory begin, in floats. The residual stream is first.
 struct Scratch {
-    int64_t ropes[kMostRopes], results[2], workspace, splits, end = 0;
+    int64_t ropes[kMostRopes], results[2], workspace, splits, digits, end = 0;
     bool has_splits = false;
 
     explicit Scratch(const Call& call)
     {
-        int widest = call.head ? call.width : 0;
+        int widest = call.head && call.step_count ? call.width : 0,
+            widest_digits = call.head && call.head->integers.kernels ? call.width : 0;
         int64_t most_workspace = 0;
         for (int i = 0; i < call.step_count; i++) {
             const Step& step = call.steps[i];
@@ -37,6 +41,7 @@ struct Scratch {
             if (step.kind != StepKind::Linear) continue;
             if (destination_of(call, i) == Destination::Scratch) widest = std::max(widest, step.linear.outputs());
             if (!call.uses_blas && norms_apart(step.linear)) widest = std::max(widest, step.linear.inputs);
+            if (step.linear.integers.kernels) widest_digits = std::max(widest_digits, step.linear.inputs);
             has_splits |= !call.uses_blas && step.linear.inputs_first;
         }
         const int64_t rows = call.rows();
@@ -44,6 +49,7 @@ struct Scratch {
         for (int i = 0; i < kMostRopes; i++) ropes[i] = take(rows * 2 * call.ropes[i].frequencies.size);
         for (int64_t& result : results) result = take(rows * widest);
         workspace = take(most_workspace);
+        digits = take(call.uses_blas ? 0 : rows * widest_digits);
         splits = take(has_splits * sizeof(SplitWorkspace) / sizeof(float));
     }
 

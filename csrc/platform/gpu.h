@@ -32,6 +32,19 @@ DS_INLINE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float1
 DS_INLINE uint16_t float_to_half(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
 DS_INLINE float half_in_word(uint32_t word, bool upper) { return half_to_float(upper ? word >> 16 : word); }
 
+// Adds the products of four pairs of signed bytes.
+DS_INLINE int dot4(int a, int b, int sum)
+{
+#if defined(__GFX11__) || defined(__GFX12__)
+    return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#elif defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1030__)
+    return __builtin_amdgcn_sdot4(a, b, sum, false);
+#else
+    for (int bit = 0; bit < 32; bit += 8) sum += int8_t(a >> bit) * int8_t(b >> bit);
+    return sum;
+#endif
+}
+
 // For a pointer that was itself loaded. Without this, clang reads through it with the slower flat loads.
 template <typename T> using InMemory = __attribute__((address_space(1))) T*;
 
@@ -75,6 +88,7 @@ DS_INLINE float half_in_word(uint32_t word, bool upper)
     const __half2 halves = reinterpret_cast<const __half2&>(word);
     return upper ? __high2float(halves) : __low2float(halves);
 }
+DS_INLINE int dot4(int a, int b, int sum) { return __dp4a(a, b, sum); }
 
 template <typename T> using InMemory = T*;
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .models.report import Report
 
 
-def accelerate(model: "torch.nn.Module") -> "Report":
+def accelerate(model: "torch.nn.Module", weights: "str | None" = None) -> "Report":
     """Gives a transformers model, or a module that holds some, the fused route. It needs no DeepSpeed.
 
     The model is changed in place, and keeps its weights, dtype and device. On a CUDA or CPU torch, nothing changes.
@@ -17,10 +17,12 @@ def accelerate(model: "torch.nn.Module") -> "Report":
 
         report = ds_rocm_compat.accelerate(model.cuda().eval())
         print(report)  # LlamaModel takes the fused route
+
+    With `weights="int8"` or `"int4"`, it also quantizes the model's linear layers, and moves the model to the GPU.
     """
     from .models import acceleration
 
-    return acceleration.accelerate(model)
+    return acceleration.accelerate(model, weights)
 
 
 hook.arm()

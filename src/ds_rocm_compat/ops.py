@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 INFERENCE, CORE, FUSED = "transformer_inference", "inference_core_ops", "fused_decoder"
+INTEGERS = "integer_weights"
 RAGGED, EXPERTS = "ragged_device_ops", "cutlass_ops"
 MAIN_OPS = (INFERENCE, CORE)
 DEFAULT_OPS = (*MAIN_OPS, FUSED)
@@ -31,6 +32,7 @@ OPS = {
     INFERENCE: OpFacts("norms rowwise linear softmax attention refusals", lean=True, companion=FUSED),
     CORE: OpFacts("norms rowwise linear fp6 refusals", lean=True),
     FUSED: OpFacts("decoder sampling next_token", own_sources=_FUSED_SOURCES),
+    INTEGERS: OpFacts("integers", own_sources="integer_weights/module.cpp kernels/gemv/integer.hip"),
     RAGGED: OpFacts("ragged paged routing", lean=True, links_dskernels=True),
     EXPERTS: OpFacts("routing", lean=True, links_dskernels=True),
     **dict.fromkeys(("fused_adam", "fused_lamb", "fused_lion"), OpFacts("optimizers", lean=True)),

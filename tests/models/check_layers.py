@@ -252,14 +252,6 @@ def test_remote_code_that_deepspeed_knows_is_left_as_it_is(monkeypatch):
     assert generate(fast, ids, num_beams=3).equal(generate(plain, ids, num_beams=3))
 
 
-def test_int8_raises_and_leaves_the_model_unharmed():
-    plain = model("gpt2")
-    made = copy.deepcopy(plain)
-    with pytest.raises(CompatError, match="int8"):
-        deepspeed.init_inference(made, dtype=torch.int8, replace_with_kernel_inject=True)
-    assert made.device.type == "cpu" and logits(made, ids := tokens(1, 7)).equal(logits(plain, ids))
-
-
 def test_the_trial_draws_none_of_the_apps_random_numbers():
     plain, state = model("gpt2"), torch.get_rng_state()
     engine_of(plain)

@@ -25,7 +25,9 @@ def test_imports_point_one_way():
                 assert all(ROOMS.index(room) > ROOMS.index(parts[0]) for room in rooms), (parts, rooms)
 
 
-MODELS = "acceleration engines injected fused hf checkpoint ranks gradients precision report unsupported".split()
+MODELS = (
+    "acceleration engines injected quantized fused hf checkpoint ranks gradients precision report unsupported".split()
+)
 
 
 def test_so_they_do_among_the_models_rooms():

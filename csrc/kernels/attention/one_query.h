@@ -182,11 +182,23 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
     }
 }
 
-template <typename Text> __global__ __launch_bounds__(kLargestHead) void merge_splits(typename Text::Call a, int splits)
+// A block takes a warp's width of one head. Each warp merges a few splits, and the first then merges theirs.
+template <typename Text> __global__ __launch_bounds__(kThreads) void merge_splits(typename Text::Call a, int splits)
 {
+    constexpr int kEach = kMostSplits / kWarps;
+    __shared__ float shares[kWarps][share_size(kWarp)];
     const int padded = a.heads.padded_size(), stride = share_size(padded);
-    const Merged<kMostSplits> merged(a.workspace + int64_t(blockIdx.x) * splits * stride, splits, stride, padded, threadIdx.x);
-    Text::write(a, blockIdx.x / a.heads.queries, blockIdx.x % a.heads.queries * a.heads.size + threadIdx.x, merged.result());
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, i = blockIdx.y * kWarp + lane;
+    if (const int first = warp * kEach; first < splits) {
+        const float* own = a.workspace + (int64_t(blockIdx.x) * splits + first) * stride;
+        const Merged<kEach> merged(own, min(kEach, splits - first), stride, padded, min(i, a.heads.size - 1));
+        shares[warp][lane] = merged.value;
+        if (lane == 0) shares[warp][kWarp] = merged.highest, shares[warp][kWarp + 1] = merged.total;
+    }
+    __syncthreads();
+    if (warp || i >= a.heads.size) return;
+    const Merged<kWarps> merged(shares[0], ceil_div(splits, kEach), share_size(kWarp), kWarp, lane);
+    Text::write(a, blockIdx.x / a.heads.queries, blockIdx.x % a.heads.queries * a.heads.size + i, merged.result());
 }
 
 // How the keys are shared out among threads and blocks.
@@ -217,7 +229,9 @@ template <typename Text, int G> void launch(const typename Text::Call& a, const 
     const dim3 grid(a.batch * a.heads.keys * ceil_div(a.heads.queries / a.heads.keys, G), plan.splits);
     const size_t floats = (G + 2) * padded + G * kWarps * share_size(padded);
     platform::launch(attend_keys<Text, G>, grid, kThreads, floats * sizeof(float), stream, a, plan.lanes, plan.keys_in_split);
-    if (plan.splits > 1) platform::launch(merge_splits<Text>, dim3(a.batch * a.heads.queries), a.heads.size, 0, stream, a, plan.splits);
+    if (plan.splits > 1)
+        platform::launch(merge_splits<Text>, dim3(a.batch * a.heads.queries, ceil_div(a.heads.size, kWarp)), kThreads, 0, stream, a,
+                         plan.splits);
 }
 
 }  // namespace ds_rocm_compat::kernels::attention

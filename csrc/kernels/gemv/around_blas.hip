@@ -13,14 +13,8 @@ template <int N> DS_INLINE void normalise_row(const Product& p)
     Inputs<float, 1> inputs(p, blockIdx.x);
     inputs.measure<kThreads>(linear);
     for (int k = threadIdx.x * N; k < linear.inputs; k += kThreads * N) {
-        float values[N], gains[N], shifts[N] = {};
-        read(inputs.rows[0], Type::Float32, k, values);
-        if (linear.norm.gain) {
-            read(linear.norm.gain, linear.type, k, gains);
-            if (linear.norm.shift) read(linear.norm.shift, linear.type, k, shifts);
-#pragma unroll
-            for (int i = 0; i < N; i++) values[i] = inputs.normalised(0, values[i], gains[i] + linear.norm.gain_offset, shifts[i]);
-        }
+        float values[N];
+        inputs.read_normalised(linear, k, values);
         const int64_t index = int64_t(blockIdx.x) * linear.inputs + k;
         if (p.accumulate) {
             float residual[N];

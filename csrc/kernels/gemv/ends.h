@@ -45,6 +45,18 @@ template <typename X, int R> struct Inputs {
 
     DS_INLINE float normalised(int r, float x, float gain, float shift) const { return (x - mean[r]) * scale[r] * gain + shift; }
 
+    // N neighbours of the first sequence's, once they have been measured. The norm's arrays may have any type.
+    template <int N> DS_INLINE void read_normalised(const Linear& linear, int k, float (&values)[N]) const
+    {
+        float gains[N], shifts[N] = {};
+        read(rows[0], Type::Float32, k, values);
+        if (!linear.norm.gain) return;
+        read(linear.norm.gain, linear.type, k, gains);
+        if (linear.norm.shift) read(linear.norm.shift, linear.type, k, shifts);
+#pragma unroll
+        for (int i = 0; i < N; i++) values[i] = normalised(0, values[i], gains[i] + linear.norm.gain_offset, shifts[i]);
+    }
+
 private:
     template <int kThreads, typename Visit> DS_INLINE void each(int width, Visit visit) const
     {
@@ -74,6 +86,13 @@ struct Place {
 
     // Indexing a kernel's argument by a variable would copy it to scratch memory.
     template <typename T> DS_INLINE T pick(T first, T second, T third) const { return part == 0 ? first : part == 1 ? second : third; }
+
+    DS_INLINE Matrix matrix_in(const Linear& linear) const
+    {
+        const Matrix &a = linear.parts[0], &b = linear.parts[1], &c = linear.parts[2];
+        return {pick(a.weight, b.weight, c.weight), pick(a.bias, b.bias, c.bias), pick(a.outputs, b.outputs, c.outputs),
+                pick(a.scales, b.scales, c.scales), pick(a.zero_points, b.zero_points, c.zero_points)};
+    }
 };
 
 DS_INLINE Place place_of(const Linear& linear, int output)
@@ -85,7 +104,7 @@ DS_INLINE Place place_of(const Linear& linear, int output)
 // N neighbours among the sums that a BLAS library has left.
 template <int N> DS_INLINE void read(const Sums& sums, const Linear& linear, int64_t text, Place place, float (&values)[N])
 {
-    const int64_t index = text * place.pick(linear.parts[0].outputs, linear.parts[1].outputs, linear.parts[2].outputs) + place.row;
+    const int64_t index = text * place.matrix_in(linear).outputs + place.row;
     read(place.pick(sums.parts[0], sums.parts[1], sums.parts[2]), sums.type, index, values);
 }
 
@@ -101,8 +120,7 @@ template <int N = 1> struct Output {
         if (!exists) return;
         const Linear& linear = p.linear;
         const Place place = place_of(linear, output);
-        if (const void* biases = place.pick(linear.parts[0].bias, linear.parts[1].bias, linear.parts[2].bias))
-            read(biases, linear.type, place.row, bias);
+        if (const void* biases = place.matrix_in(linear).bias) read(biases, linear.type, place.row, bias);
         if (linear.gated && linear.parts[1].bias) read(linear.parts[1].bias, linear.type, output, second_bias);
         if (p.accumulate) read(p.out, Type::Float32, index, residual);
     }

@@ -34,13 +34,15 @@ struct Fp6Row {
     static constexpr int kSize = kFp6Run;
     static constexpr bool kHasNorm = false;
     template <int> static constexpr int kRows = 4;
+    template <int R> static constexpr int kEnoughThreads = by_rows::kEnoughThreads<R>;
     const platform::Bytes16* words;
     const uint64_t* last_words;
 
-    DS_INLINE void point(const Linear& linear, const void* matrix, int row)
+    DS_INLINE void point(const Linear& linear, const Matrix& matrix, int row)
     {
         const int64_t first = int64_t(row) * (linear.inputs / kSize);
-        words = static_cast<const platform::Bytes16*>(matrix) + first, last_words = static_cast<const uint64_t*>(linear.last_words) + first;
+        words = static_cast<const platform::Bytes16*>(matrix.weight) + first,
+        last_words = static_cast<const uint64_t*>(linear.last_words) + first;
     }
 
     template <bool kOnce> DS_INLINE void load(Weights& weights, unsigned k) const
@@ -51,7 +53,7 @@ struct Fp6Row {
 
     static DS_INLINE float scale(const Linear& linear, int row)
     {
-        return to_float(static_cast<const Float16*>(linear.scales)[row]) * kShortfall;
+        return to_float(static_cast<const Float16*>(linear.parts[0].scales)[row]) * kShortfall;
     }
 };
 
@@ -104,8 +106,8 @@ void unpack(const Fp6Matrix& m, Array weights, Stream stream)
 void multiply(const Fp6Matrix& m, const void* x, int batch, Array out, Stream stream)
 {
     Product p{{}, batch, x, nullptr, false, out};
-    p.linear.parts[0] = {m.words, nullptr, m.rows};
-    p.linear.inputs = m.columns, p.linear.last_words = m.last_words, p.linear.scales = m.scales;
+    p.linear.parts[0] = {m.words, nullptr, m.rows, m.scales};
+    p.linear.inputs = m.columns, p.linear.last_words = m.last_words;
     dispatch_16(out.type, [&](auto element) {
         using X = decltype(element);
         (batch == 1 ? by_rows::launch<X, Fp6Row, 1> : by_rows::launch<X, Fp6Row, kTexts>)(p, stream);

@@ -16,19 +16,32 @@ struct Norm {
 struct Matrix {
     const void *weight, *bias;
     int outputs;
+    const void* scales;  // of FP6 or integer weights
+    const uint8_t* zero_points;  // of integer weights. All parts have them, or none: then each is the middle code
+};
+
+// Weights of 4 or 8 bits, laid out [outputs, inputs] with the lowest bits first. Each is its code less the zero point, times
+// the scale. Those two are [outputs, groups].
+struct IntegerKernels;
+struct Integers {
+    const IntegerKernels* kernels;  // null for other weights
+    int bits;
+    int groups, group_bits;  // an input's group is its index, shifted by this much
+    Type scale_type;
 };
 
 // activation(weight . norm(x) + bias). The parts' outputs stand side by side, unless `gated`:
 // then the first part, activated, multiplies the second.
 struct Linear {
-    Type type;
+    Type type;  // of the norm, the biases and plain weights
     Norm norm;
     Matrix parts[3];
     int inputs;
     int inputs_first;  // one part, laid out [inputs, outputs], and no gain_offset
     Activation activation;
     int gated;
-    const void *last_words, *scales;  // of FP6 weights: see fp6.h
+    const void* last_words;  // of FP6 weights: see fp6.h
+    Integers integers;
 
     constexpr int outputs() const { return gated ? parts[0].outputs : parts[0].outputs + parts[1].outputs + parts[2].outputs; }
 };

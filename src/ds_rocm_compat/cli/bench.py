@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import importlib.util
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,6 +18,7 @@ MOST_LAYERS = 100
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=int, default=30, help="fewer for a small GPU (default: 30, as XTTS has)")
+    parser.add_argument("--weights", type=str.lower, choices=("int8", "int4"), help="quantize the accelerated model")
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -35,7 +37,11 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
     try:
         plain = timing.random_model({**timing.XTTS, "n_layer": options.layers}, torch.float32)
-        engine = deepspeed.init_inference(timing.twin(plain), dtype=torch.float32, replace_with_kernel_inject=True)
+        if options.weights:
+            bits = {"weight": {"num_bits": int(options.weights.removeprefix("int"))}}
+            engine = deepspeed.init_inference(copy.deepcopy(plain), dtype=torch.int8, quant=bits)
+        else:
+            engine = deepspeed.init_inference(timing.twin(plain), dtype=torch.float32, replace_with_kernel_inject=True)
         models = {"plain": plain, "accelerated": engine.module}
         say("timing")
         slowest = max(timing.contest_of(models, timing.time_forward, timing.Work(tokens=1), rounds=1).values())
@@ -50,6 +56,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         for name, ms in times.items()
     ]
     model = f"GPT-2, {options.layers} layers of 1024, fp32, a prompt of {work.prompt} tokens"
+    model += f", accelerated with {options.weights} weights" if options.weights else ""
     is_fused = fused.is_serving(engine.module.transformer)
     return {"ok": True, "machine": machine(), "model": model, "fused": is_fused, "results": results}
 

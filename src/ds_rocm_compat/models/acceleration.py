@@ -6,20 +6,40 @@ from typing import Any
 
 import torch
 
-from ..messages import warn
-from . import fused
+from ..messages import CompatError, warn
+from . import fused, quantized
+from .engines.conversion import convert
+from .engines.placement import gpu_for, is_dispatched
 from .fused.bound import VARIABLE
 from .fused.families import FAMILIES
 from .hf import hub_kernels
 from .report import Report, Route
+from .unsupported import Unsupported
+
+BITS = {"int8": 8, "int4": 4}
 
 
-def accelerate(model: Any) -> Report:
+def accelerate(model: Any, weights: str | None = None) -> Report:
     name = type(model).__name__
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"accelerate takes a torch module, such as a pipeline's `model`, and not a {name}.")
+    bits = BITS.get(str(weights).strip().lower().removeprefix("torch."))
+    if weights is not None and not bits:
+        raise ValueError(f'weights can be "int8" or "int4", and not {weights!r}.')
     if reason := _why_off():
+        if bits:
+            warn(f"nothing in {name} was quantized, because {reason}")
         return Report((Route(name, reason),))
+    if quantized.has_foreign_layers(model) and fused.bodies_in(model):
+        try:
+            quantized.repack_model(model)
+        except Unsupported as unsupported:
+            warn(str(route := Route(name, str(unsupported))))
+            return Report((route,))
+        if bits:
+            model.to(gpu_for(model))
+    elif bits:
+        _quantize(model, bits)
     if not fused.bodies_in(model):
         titles = ", ".join(family.title for family in FAMILIES.values())
         route = Route(name, f"it holds none of these models from transformers: {titles}")
@@ -27,6 +47,16 @@ def accelerate(model: Any) -> Report:
         return Report((route,))
     hub_kernels.take_out(model, fused.family_of)
     return Report(fused.fuse(model))
+
+
+def _quantize(model: Any, bits: int) -> None:
+    if is_dispatched(model):
+        raise CompatError(f"{type(model).__name__} cannot be quantized, because its parts have their own devices.")
+    quantized.require_quantizable(model)
+    device, dtype = gpu_for(model), quantized.activation_dtype(model)
+    quantized.quantize(model, bits, device)
+    convert(model, dtype)
+    model.to(device)
 
 
 def _why_off() -> str:

@@ -12,6 +12,12 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ALLOWED_IN_16_BITS = {torch.float16: 0.02, torch.bfloat16: 0.15}
 
 
+def autocast_dtype() -> torch.dtype | None:
+    if not torch.is_autocast_enabled():
+        return None
+    return torch.get_autocast_dtype("cuda") if hasattr(torch, "get_autocast_dtype") else torch.get_autocast_gpu_dtype()
+
+
 def allowed_difference(dtypes: Iterable[torch.dtype | None], in_fp32: float) -> float:
     floor = ALLOWED_IN_16_BITS[torch.float16] if fp32_matmuls_are_rounded() else in_fp32
     return max(ALLOWED_IN_16_BITS.get(dtype, floor) for dtype in dtypes)

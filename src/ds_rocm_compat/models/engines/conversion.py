@@ -12,17 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ..fused.families import family_of
+from ..fused.quantized_linear import QuantizedLinear
 from ..hf.interface import release
 from ..hf.twins import is_transformers_model
 from ..injected.families import layer_family_of
 
 METHODS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
-
-
-def is_quantized(model: nn.Module) -> bool:
-    """Its codes mean nothing without their scales, so it keeps its weights and its dtype."""
-    has_codes = any(weight.is_floating_point() and weight.element_size() == 1 for weight in model.parameters())
-    return has_codes or any(vars(module).get("is_quantized") is True for module in model.modules())
 
 
 def convert(model: nn.Module, dtype: torch.dtype) -> None:
@@ -44,6 +39,7 @@ def _exceptions(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[dict[str
     for path, module in model.named_modules():
         # These convert their buffers as they use them. In 16 bits, rotary frequencies turn late tokens wrongly.
         has_exact_buffers = type(module).__module__ in known or any("inv_freq" in name for name in module._buffers)
+        has_exact_buffers |= type(module) is QuantizedLinear
         for holder in (module._parameters, module._buffers):
             for name, tensor in holder.items():
                 if tensor is None or not tensor.is_floating_point():

@@ -14,7 +14,7 @@ import torch
 
 from ...fixes.python.patching import nothing, replace, shadowed
 from ...messages import CompatError, say, warn
-from .. import checkpoint, fused
+from .. import checkpoint, fused, quantized
 from ..hf import hub_kernels
 from ..hf.twins import compute_meta_buffers
 from ..injected import injection
@@ -23,9 +23,9 @@ from ..precision import DTYPES
 from ..ranks import is_parallel
 from ..unsupported import Unsupported
 from . import splitting
-from .conversion import convert, is_quantized
+from .conversion import convert
 from .miniature import blocks_in
-from .placement import is_dispatched, placing
+from .placement import gpu_for, is_dispatched, placing
 
 NEEDED = ("_apply_injection_policy", "_create_model_parallel_group")
 
@@ -38,11 +38,13 @@ def apply(module: ModuleType) -> None:
 
     @functools.wraps(initialise)
     def __init__(engine: Any, model: Any, config: Any) -> None:
-        if config.dtype not in (None, *DTYPES):
+        if config.dtype not in (None, torch.int8, *DTYPES):
             raise CompatError(
-                f"DeepSpeed's inference does not work in {config.dtype}. Use float16, bfloat16 or float32."
+                f"DeepSpeed's inference does not work in {config.dtype}. Use float16, bfloat16, float32 or int8."
             )
         if not isinstance(model, torch.nn.Module):  # a pipeline of diffusers
+            if config.dtype == torch.int8:
+                raise CompatError(f"{type(model).__name__} cannot be quantized, because it is not a torch module.")
             initialise(engine, model, config)
             return
         _Start(engine, model, config, initialise).run()
@@ -91,17 +93,28 @@ class _Start:
         self.is_presharded = bool(config.checkpoint) and checkpoint.files_of(config) is None
         self.needs_layers = self.is_presharded or bool(config.save_mp_checkpoint_path)
         self.unloaded: list[checkpoint.Match] = []
+        self.dtype = quantized.activation_dtype(model) if config.dtype == torch.int8 else config.dtype
+        self.is_repacked = False
 
     def run(self) -> None:
         model, config = self.model, self.config
-        if is_quantized(model) or is_dispatched(model):
-            self._keep("it is quantized" if is_quantized(model) else "its parts have their own devices")
+        if why := self._why_kept():
+            self._keep(why)
             return
+        if config.dtype == torch.int8:
+            self._require_one_gpu("be quantized")
+            if config.quant.weight.num_bits not in (4, 8):
+                raise CompatError(f"The weights can have 4 or 8 bits, and not {config.quant.weight.num_bits}.")
+            quantized.require_quantizable(model, will_load=bool(config.checkpoint))
         self._join_ranks()
         compute_meta_buffers(model)
         if config.checkpoint and not self.is_presharded:
-            self.unloaded = checkpoint.match(model, checkpoint.read_all(checkpoint.files_of(config) or ()))
+            self._open_checkpoint()
+        if config.dtype == torch.int8:
+            self._quantize()
+            return
         wants_kernels = config.replace_with_kernel_inject and not config.injection_policy
+        wants_kernels |= self.is_repacked and self._can_fuse()
         if self.needs_layers and not wants_kernels:
             raise injection.needs_layers(Unsupported("replace_with_kernel_inject is off"))
         if wants_kernels and self._take_kernels():
@@ -113,10 +126,57 @@ class _Start:
         else:
             self._leave_whole()
 
+    def _why_kept(self) -> str:
+        """Layers that another library has quantized become ours, where the fused route is wanted."""
+        model, config = self.model, self.config
+        if is_dispatched(model):
+            return "its parts have their own devices"
+        if not quantized.has_foreign_layers(model):
+            return ""
+        self.dtype = None
+        if (
+            not ((config.replace_with_kernel_inject or config.dtype == torch.int8) and self._can_fuse())
+            or config.checkpoint
+        ):
+            return "it is quantized"
+        try:
+            quantized.repack_model(model)
+        except Unsupported as reason:
+            return str(reason)
+        self.is_repacked = True
+        return ""
+
+    def _require_one_gpu(self, in_order_to: str) -> None:
+        if is_parallel(self.config) or self.needs_layers:
+            raise CompatError(
+                f"{self.name} cannot {in_order_to} with tensor parallelism, or with DeepSpeed's own checkpoints."
+            )
+
+    def _open_checkpoint(self) -> None:
+        model, files = self.model, checkpoint.files_of(self.config) or []
+        stored = checkpoint.read_all(files)
+        if not (packed := quantized.repack_checkpoint(model, stored, files)):
+            self.unloaded = checkpoint.match(model, stored)
+            return
+        self._require_one_gpu("load a quantized checkpoint")
+        self.unloaded = checkpoint.match(model, packed.rest, leaving_out=tuple(f"{path}." for path in packed.paths))
+        packed.load(gpu_for(model), self.dtype or model.dtype)
+        self.is_repacked = True
+
+    def _quantize(self) -> None:
+        if not self.is_repacked:
+            quantized.quantize(self.model, self.config.quant.weight.num_bits, gpu_for(self.model), self._load)
+        if self._can_fuse():
+            self._fuse()
+        else:
+            self._leave_whole()
+
     def _keep(self, why: str) -> None:
+        if self.config.dtype == torch.int8 and not quantized.has_foreign_layers(self.model):
+            raise CompatError(f"{self.name} cannot be quantized, because {why}.")
         if self.config.checkpoint or self.needs_layers:
             raise CompatError(f"{self.name} cannot load or write a checkpoint in init_inference, because {why}.")
-        if self.config.replace_with_kernel_inject or is_parallel(self.config):
+        if self.config.replace_with_kernel_inject or self.config.dtype == torch.int8 or is_parallel(self.config):
             warn(f"{self.name} is left as it is, because {why}")
         self._leave_whole()
 
@@ -135,14 +195,21 @@ class _Start:
         is_whole = not (is_parallel(self.config) or self.needs_layers)
         return is_whole and fused.is_enabled() and torch.cuda.is_available() and bool(fused.bodies_in(self.model))
 
+    def _take_out_hub_kernels(self) -> None:
+        hub_kernels.take_out(self.model, lambda module: fused.family_of(module) or layer_family_of(module))
+
+    def _fuse(self) -> None:
+        self._take_out_hub_kernels()
+        self._leave_whole()
+        fused.fuse(self.model, announce=not self.model.training)  # XTTS calls `eval` only afterwards
+
     def _take_kernels(self) -> bool:
         """The fused route, or else DeepSpeed's layers."""
         model, config = self.model, self.config
-        hub_kernels.take_out(model, lambda module: fused.family_of(module) or layer_family_of(module))
         if self._can_fuse():
-            self._leave_whole()
-            fused.fuse(model, announce=not model.training)  # XTTS calls `eval` only afterwards
+            self._fuse()
             return True
+        self._take_out_hub_kernels()
         try:
             proved = injection.proved_body(model, config, will_load=bool(config.checkpoint))
         except Unsupported as reason:
@@ -181,13 +248,13 @@ class _Start:
 
     def _initialise(self, **steps: Any) -> None:
         """With these settings, the engine changes no module but through `_apply_injection_policy`."""
-        settings = shadowed(self.config, replace_with_kernel_inject=True, injection_policy=None)
+        settings = shadowed(self.config, replace_with_kernel_inject=True, injection_policy=None, dtype=self.dtype)
         with placing(self.model, self.config), settings, shadowed(self.engine, **steps):
             self.initialise(self.engine, self.model, self.config)
 
     def _convert_and_load(self, but_for: list[Any] | None = None) -> None:
-        if self.config.dtype and not is_quantized(self.model):
-            convert(self.model, self.config.dtype)
+        if self.dtype and not quantized.has_foreign_layers(self.model):
+            convert(self.model, self.dtype)
         later, now = checkpoint.within(but_for or [], self.unloaded)
         checkpoint.load(now)
         self.unloaded = later

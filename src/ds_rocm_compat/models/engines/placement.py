@@ -21,6 +21,14 @@ def is_dispatched(model: nn.Module) -> bool:
     return len(gpus) > 1 or any("_hf_hook" in vars(module) for module in model.modules())
 
 
+def gpu_for(model: nn.Module) -> torch.device:
+    """Its own, unless a launcher has chosen one."""
+    if "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    own = (weight.device for weight in model.parameters() if weight.is_cuda)
+    return next(own, None) or torch.device("cuda", torch.cuda.current_device())
+
+
 @contextmanager
 def placing(model: nn.Module, config: Any) -> Iterator[None]:
     """Around the engine's constructor, which ends with `to`, or with `to_empty` if the first weight is unset."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..hf.interface import leaves_embeddings_unscaled, looks_for_packing, make_output, parameter_names
 from ..hf.kv_cache import KVCache, new_cache, tokens_in, with_layers
+from ..precision import autocast_dtype
 from ..unsupported import Unsupported, require
 from . import kv_buffers, self_check
 from .decoder import Context, Decoder, Inputs
@@ -44,12 +45,6 @@ def new_tokens(given: dict[str, Any]) -> int:
     return int(tokens.shape[1]) if is_known else 0
 
 
-def _autocast_dtype() -> torch.dtype | None:
-    if not torch.is_autocast_enabled():
-        return None
-    return torch.get_autocast_dtype("cuda") if hasattr(torch, "get_autocast_dtype") else torch.get_autocast_gpu_dtype()
-
-
 class Call:
     """Making one, or running it, raises Unsupported while the caller's cache still has the same contents."""
 
@@ -59,7 +54,7 @@ class Call:
         self.past_tokens = tokens_in(self.past)
         self.batch, self.tokens = given["input_ids" if "input_ids" in given else "inputs_embeds"].shape[:2]
         self.mask = given.get("attention_mask")
-        self.autocast = _autocast_dtype()
+        self.autocast = autocast_dtype()
 
     def check(self, snapshot: Snapshot) -> Decoder:
         given, config = self.given, vars(self.body.config)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Container, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 from ..precision import DTYPES
 from ..unsupported import require
 from .abi import abi_of, launch_on, stream_of
+from .integer_weights import IntegerWeights
 from .packing import Packer
 from .prefill import PrefillAttention
 from .spec import Angles, Attention, CacheGroup, Layer, Linear, Norm, Rope
@@ -20,6 +22,7 @@ from .spec import Angles, Attention, CacheGroup, Layer, Linear, Norm, Rope
 GEMV_ROWS = 4  # the sequences that one read of the weights serves
 # Up to this many reads of a weight in a layer, our GEMV takes less time than the host needs to start torch's matmuls.
 MOST_READS = 64_000_000
+LARGEST_INTEGER_BATCH = 16  # up to which our GEMV takes less time than dequantizing for torch's matmul
 # In a prompt's widest tensor. We hold more for each token than the model does, which would show in a longer prompt.
 MOST_PROMPT_ELEMENTS = 1 << 27
 MOST_STEP_TOKENS = 16  # that attend one by one after a cache, as when a model checks an assistant's tokens
@@ -53,7 +56,16 @@ class Decoder:
     def __init__(self, kernels: ModuleType, layers: Sequence[Layer], final_norm: Norm | None = None) -> None:
         linears = [step for layer in layers for step in layer if isinstance(step, Linear)]
         attentions = [step for layer in layers for step in layer if isinstance(step, Attention)]
-        lead = linears[0].parts[0].weight
+        matrices = [part.weight for linear in linears for part in linear.parts]
+        # Integer weights leave the dtype to the norms.
+        lead = next(
+            iter(
+                [
+                    *(each for each in matrices if isinstance(each, Tensor)),
+                    *(step.norm.gain for step in linears if step.norm),
+                ]
+            )
+        )
         require(lead.is_cuda, f"its weights are on the device {lead.device}; call `.cuda()`")
         require(lead.dtype in DTYPES, f"its weights are {lead.dtype}; use float16, bfloat16 or float32")
         self.kernels, self.abi = kernels, abi_of(kernels)
@@ -71,9 +83,11 @@ class Decoder:
         self._variants: dict[tuple[int, int, int], int] = {}
         self._widest_input = max(linear.inputs for linear in linears)
         self.most_prompt_rows = MOST_PROMPT_ELEMENTS // max(linear.outputs for linear in linears)
-        weights = sum(part.weight.numel() for linear in linears for part in linear.parts)
-        self.weight_bytes = weights * lead.element_size()
-        self.largest_gemv_batch = GEMV_ROWS * max(1, MOST_READS * len(layers) // weights)
+        weights = sum(math.prod(matrix.shape) for matrix in matrices)
+        self.weight_bytes = sum(matrix.nbytes for matrix in matrices)
+        self.formats = frozenset(matrix.format for matrix in matrices if isinstance(matrix, IntegerWeights))
+        fewest = LARGEST_INTEGER_BATCH if self.formats else GEMV_ROWS
+        self.largest_gemv_batch = max(fewest, GEMV_ROWS * (MOST_READS * len(layers) // weights))
         self.most_step_tokens = MOST_STEP_TOKENS
 
     def norms_the_result(self, autocast: torch.dtype | None) -> bool:

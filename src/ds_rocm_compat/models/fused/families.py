@@ -51,6 +51,7 @@ class Family:
     gain_offset: float = 0  # what its RMS norms add to their weights
     has_layer_types: bool = False  # which say where attention has a sliding window
     caps_logits: bool = False
+    has_conv1d: bool = False  # for its linear layers
 
     @property
     def embeddings(self) -> tuple[str, str]:
@@ -103,6 +104,7 @@ FAMILIES = {
         final_norm="ln_f",
         position_embedding="wpe",
         embedding_dropout="drop",
+        has_conv1d=True,
     ),
     "llama": Family("Llama", "Llama", (_QKV, _ATTENTION, _OUT, _UP, _DOWN)),
     "mistral": Family("Mistral", "Mistral", (_QKV, _ATTENTION, _OUT, _UP, _DOWN)),

@@ -13,10 +13,12 @@ from ..hf.library_code import HUB_KERNELS, ReachedCode, is_library_code, is_one_
 from ..unsupported import require
 from . import reference
 from .families import AttentionAt, Family, LinearAt, is_readable
+from .quantized_linear import QuantizedLinear
 from .reader import ACTIVATIONS, part
 
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 CONTAINERS = ("Block", "DecoderLayer", "Attention", "SdpaAttention", "FlashAttention2", "MLP")
+LINEARS = ("Linear", "Conv1D")
 USE_SDPA = 'load it with `attn_implementation="sdpa"`'
 
 
@@ -34,6 +36,11 @@ def is_unchanged(module: Any, classes: Collection[str], code: ReachedCode) -> bo
 
 def is_plain_embedding(module: Any, code: ReachedCode) -> bool:
     return is_unchanged(module, ["Embedding"], code) and module.max_norm is None and "weight" in module._parameters
+
+
+def is_plain_quantized(module: Any) -> bool:
+    has_hooks = type(module) is not QuantizedLinear or module._forward_hooks or module._forward_pre_hooks
+    return not has_hooks and "forward" not in vars(module)
 
 
 def require_known_body(family: Family, body: Any, code: ReachedCode) -> None:
@@ -81,7 +88,7 @@ def _roles(family: Family) -> Iterator[tuple[str, Collection[str]]]:
     """The classes that may stand at each path of a block."""
     for step in family.steps:
         if isinstance(step, LinearAt):
-            yield from ((path, ("Linear", "Conv1D")) for path in step.paths.split())
+            yield from ((path, LINEARS) for path in step.paths.split())
             if step.activation:
                 yield step.activation, ACTIVATIONS
             norms = [step.norm]
@@ -95,6 +102,9 @@ def _require_known_modules(block: nn.Module, name: str, roles: dict[str, Collect
     for path, module in modules.items():
         kind, where = type(module), f"{name}.{path}".rstrip(".")
         if path.endswith("rotary_fn") and kind.__module__.startswith(HUB_KERNELS):
+            continue
+        if kind is QuantizedLinear and roles.get(path) == LINEARS:
+            require(is_plain_quantized(module), f"{where} has a hook or another forward; remove that")
             continue
         is_rotary = path.endswith("rotary_emb") and kind.__name__.endswith("RotaryEmbedding")
         is_known = is_one_of(module, roles.get(path, [kind.__name__ if is_rotary else "Dropout"]))

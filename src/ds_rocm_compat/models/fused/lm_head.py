@@ -14,7 +14,7 @@ from ..unsupported import require
 from . import guards, reader
 from .families import Family
 from .snapshot import TRAIL_BYTES, Snapshot
-from .spec import Ends, Linear, Matrix
+from .spec import Ends, Linear
 
 _every_module = torch.nn.modules.module
 _WATCHED = ("forward", "_compiled_call_impl", *INPUT_METHODS)
@@ -36,6 +36,7 @@ class HeadSnapshot:
         self._code = code = ReachedCode("")
         family = snapshot.family
         embedding = body._modules.get(family.embedding)
+        head = model._modules.get("lm_head")
         is_scaled = guards.is_unchanged(embedding, [f"{family.prefix}TextScaledWordEmbedding"], code)
         for name in INPUT_METHODS:
             code.watch(type(model), name)
@@ -48,7 +49,7 @@ class HeadSnapshot:
             and all(has_library_method(model, name) for name in INPUT_METHODS)
             and not (body._forward_hooks or body._forward_pre_hooks)
             and not any(vars(module).get("_compiled_call_impl") for module in (model, body))
-            and guards.is_unchanged(model._modules.get("lm_head"), ["Linear"], code)
+            and (guards.is_unchanged(head, ["Linear"], code) or guards.is_plain_quantized(head))
             and (family.embedding in snapshot.plain_embeddings or (is_scaled and embedding.max_norm is None))
             and (not family.position_embedding or family.position_embedding in snapshot.plain_embeddings)
             and (not family.embedding_dropout or snapshot.skips_dropout)
@@ -86,6 +87,6 @@ def read_ends(snapshot: Snapshot, model: Any, body: Any) -> Ends:
         table=table,
         scale=float(scale),
         position_table=None if positions is None else reader.parameter(positions, "weight"),
-        head=Linear([Matrix(reader.parameter(head, "weight"), reader.parameter(head, "bias"))], final_norm),
+        head=Linear([reader.read_matrix(head)], final_norm),
         soft_cap=(family.caps_logits and model.config.final_logit_softcapping) or 0,
     )

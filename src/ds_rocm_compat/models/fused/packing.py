@@ -9,12 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...builders.loading import OwnBuilder
+from ...ops import INTEGERS
+from ..precision import DTYPES
 from ..unsupported import require
-from .spec import AddNorm, Attention, Ends, Layer, Linear, Norm, Step
+from .integer_weights import RUN, IntegerWeights
+from .spec import AddNorm, Attention, Ends, Layer, Linear, Matrix, Norm, Step
 
 MOST_OUTPUTS = 1 << 19  # keeps a launch's grid within bounds
+ALIGNMENT = 16  # bytes, for integer weights and their norms
 NOT_CONTIGUOUS = "a weight is not contiguous; replace it with its `.contiguous()`"
 MISFIT = "the shapes of its weights do not fit together"
+
+
+def _has_inputs_first(linear: Linear) -> bool:
+    weight = linear.parts[0].weight
+    return len(linear.parts) == 1 and not isinstance(weight, IntegerWeights) and not weight.is_contiguous()
 
 
 class Packer:
@@ -39,7 +49,7 @@ class Packer:
     def pack_ends(self, ends: Ends) -> tuple[Any, Any]:
         """The embedding, which still lacks its tokens and positions, and the head."""
         require(ends.head.inputs == self._width, MISFIT)
-        require(all(part.weight.is_contiguous() for part in ends.head.parts), NOT_CONTIGUOUS)
+        require(not _has_inputs_first(ends.head), NOT_CONTIGUOUS)
         vocabulary, positions = len(ends.table), 0 if ends.position_table is None else len(ends.position_table)
         embedding = self._abi.Embedding(
             type=self._type,
@@ -49,7 +59,7 @@ class Packer:
             position_table=self._address(ends.position_table, positions, self._width),
             most_positions=positions,
         )
-        return embedding, self._linear(ends.head)
+        return embedding, self.pack_linear(ends.head)
 
     def _require_fit(self, layer: Layer) -> None:
         width = self._width
@@ -66,30 +76,64 @@ class Packer:
     def _step(self, step: Step) -> Any:
         abi = self._abi
         if isinstance(step, Linear):
-            return abi.Step(kind=abi.constants["StepKind::Linear"], linear=self._linear(step))
+            return abi.Step(kind=abi.constants["StepKind::Linear"], linear=self.pack_linear(step))
         if isinstance(step, Attention):
             return abi.Step(kind=abi.constants["StepKind::Attention"], attention=self._attention(step))
         norm = abi.Linear(type=self._type, norm=self._norm(step.norm, self._width), inputs=self._width)
         return abi.Step(kind=abi.constants["StepKind::Norm"], linear=norm)
 
-    def _linear(self, linear: Linear) -> Any:
+    def pack_linear(self, linear: Linear) -> Any:
         require(0 < linear.outputs <= MOST_OUTPUTS, f"a linear layer has more than {MOST_OUTPUTS} outputs, or none")
-        inputs_first = len(linear.parts) == 1 and not linear.parts[0].weight.is_contiguous()
+        inputs_first = _has_inputs_first(linear)
         require(not (inputs_first and linear.norm and linear.norm.gain_offset), NOT_CONTIGUOUS)
-        parts = []
-        for part in linear.parts:
-            outputs = linear.outputs if linear.gated else len(part.weight)
-            weight, shape = part.weight, (outputs, linear.inputs)
-            address = self._address(weight.t(), *shape[::-1]) if inputs_first else self._address(weight, *shape)
-            parts.append(self._abi.Matrix(weight=address, bias=self._address(part.bias, outputs), outputs=outputs))
+        parts = [
+            self._matrix(part, linear.outputs if linear.gated else len(part.weight), linear.inputs, inputs_first)
+            for part in linear.parts
+        ]
+        norm = self._norm(linear.norm, linear.inputs)
         return self._abi.Linear(
             type=self._type,
-            norm=self._norm(linear.norm, linear.inputs),
+            norm=norm,
             parts=tuple(parts),
+            integers=self._integers(linear, [norm.gain, norm.shift, *(part.weight for part in parts)]),
             inputs=linear.inputs,
             inputs_first=inputs_first,
             activation=self._abi.constants[f"Activation::{linear.activation.value}"],
             gated=linear.gated,
+        )
+
+    def _matrix(self, matrix: Matrix, outputs: int, inputs: int, inputs_first: bool) -> Any:
+        weight, packed = matrix.weight, self._abi.Matrix(bias=self._address(matrix.bias, outputs), outputs=outputs)
+        if not isinstance(weight, IntegerWeights):
+            packed.weight = (
+                self._address(weight.t(), inputs, outputs) if inputs_first else self._address(weight, outputs, inputs)
+            )
+            return packed
+        groups = weight.scales.shape[-1]
+        packed.weight = self._address(weight.codes, outputs, inputs * weight.bits // 32, dtypes=[torch.int32])
+        packed.scales = self._address(weight.scales, outputs, groups, dtypes=DTYPES)
+        packed.zero_points = self._address(weight.zero_points, outputs, groups, dtypes=[torch.uint8])
+        return packed
+
+    def _integers(self, linear: Linear, addresses: Sequence[int | None]) -> Any:
+        forms = {
+            weight.format if isinstance(weight, IntegerWeights) else None
+            for weight in (part.weight for part in linear.parts)
+        }
+        require(len(forms) == 1, "layers that take the same input are quantized in different ways")
+        if not (form := forms.pop()):
+            return self._abi.Integers()
+        bits, groups, scale_dtype, _ = form
+        group_bits = 31 if groups == 1 else (linear.inputs // groups).bit_length() - 1
+        has_whole_groups = groups == 1 or (groups << group_bits == linear.inputs and 1 << group_bits >= RUN)
+        require(bits in (4, 8) and linear.inputs % RUN == 0 and has_whole_groups, MISFIT)
+        require(
+            not any((address or 0) % ALIGNMENT for address in addresses),
+            "a weight is not aligned; replace it with its `.clone()`",
+        )
+        kernels = OwnBuilder(INTEGERS).load().kernels()
+        return self._abi.Integers(
+            kernels=kernels, bits=bits, groups=groups, group_bits=group_bits, scale_type=self._abi.types[scale_dtype]
         )
 
     def _attention(self, attention: Attention) -> Any:
@@ -120,11 +164,14 @@ class Packer:
             gain_offset=norm.gain_offset,
         )
 
-    def _address(self, tensor: Tensor | None, *shape: int) -> int:
+    def _address(self, tensor: Tensor | None, *shape: int, dtypes: Sequence[torch.dtype] = ()) -> int:
         if tensor is None:
             return 0
         require(tensor.device == self._device, "its layers are on several devices; move the model to one GPU")
-        require(tensor.dtype == self._dtype, "its layers have weights of several dtypes; convert the model to one")
+        require(
+            tensor.dtype in (dtypes or [self._dtype]),
+            "its layers have weights of several dtypes; convert the model to one",
+        )
         require(
             tensor.layout == torch.strided and tensor.untyped_storage().nbytes(),
             "a weight is sparse, or has been freed",

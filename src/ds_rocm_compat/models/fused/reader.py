@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..hf.interface import attention_implementation
 from ..unsupported import require
 from .families import AttentionAt, Family, LinearAt
+from .quantized_linear import QuantizedLinear
 from .spec import Activation, AddNorm, Attention, Layer, Linear, Matrix, Norm, Step
 
 ACTIVATIONS = {
@@ -28,22 +29,12 @@ def part(block: nn.Module, path: str) -> Any:
     return block
 
 
-def _weights_of(block: nn.Module, step: LinearAt) -> Sequence[Tensor]:
-    """As [outputs, inputs]."""
-    weights = []
-    for path in step.paths.split():
-        module = part(block, path)
-        weight = module._parameters["weight"]
-        weights.append(weight if type(module) is nn.Linear else weight.t())
-    return weights[0].chunk(2) if step.gated and len(weights) == 1 else weights
-
-
 def read_layers(family: Family, body: Any, windows: Sequence[int], ropes: Sequence[int]) -> list[Layer]:
     blocks = body._modules[family.blocks]
-    return [_layer(family, body.config, *each) for each in zip(blocks, windows, ropes)]
+    return [read_layer(family, body.config, *each) for each in zip(blocks, windows, ropes)]
 
 
-def _layer(family: Family, config: Any, block: nn.Module, window: int, rope: int) -> Layer:
+def read_layer(family: Family, config: Any, block: nn.Module, window: int = 0, rope: int = 0) -> Layer:
     def norm_at(path: str) -> Norm | None:
         return read_norm(family, part(block, path)) if path else None
 
@@ -93,13 +84,21 @@ def parameter(module: nn.Module, name: str) -> Any:
     return tensor
 
 
+def read_matrix(module: Any) -> Matrix:
+    if type(module) is QuantizedLinear:
+        return Matrix(module.weights, parameter(module, "bias"))
+    weight = parameter(module, "weight")
+    require(weight.dim() == 2, "a weight is not a matrix")
+    return Matrix(weight if type(module) is nn.Linear else weight.t(), parameter(module, "bias"))
+
+
 def _matrices(block: nn.Module, step: LinearAt) -> list[Matrix]:
-    modules = [part(block, path) for path in step.paths.split()]
-    require(all(parameter(module, "weight").dim() == 2 for module in modules), "a weight is not a matrix")
-    weights, biases = _weights_of(block, step), [parameter(module, "bias") for module in modules]
-    if len(biases) < len(weights):
-        biases = [None, None] if biases[0] is None else biases[0].chunk(2)
-    return list(map(Matrix, weights, biases))
+    matrices = [read_matrix(part(block, path)) for path in step.paths.split()]
+    if not step.gated or len(matrices) > 1:
+        return matrices
+    weight, bias = matrices[0].weight, matrices[0].bias
+    halves = slice(len(weight) // 2), slice(len(weight) // 2, None)
+    return [Matrix(weight[half], None if bias is None else bias[half]) for half in halves]
 
 
 def read_norm(family: Family, module: Any) -> Norm:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..precision import difference, fp32_matmuls_are_rounded
 from . import reference
 from .decoder import Decoder, Inputs, Trace
-from .spec import Angles, Attention, Layer, Norm, branches_of
+from .spec import Angles, Attention, Layer, Linear, Matrix, Norm, branches_of
 
 ROWS = 4
 ROUNDINGS = 4  # allowed: so many epsilons, as in `verify`, and so many times the effect of rounding
@@ -54,6 +54,14 @@ def logits_agree(ours: Tensor, theirs: Tensor) -> bool:
     return ours.shape == theirs.shape and difference(ours, theirs) <= _tolerance(dtype)
 
 
+def product_agrees(result: Tensor, x: Tensor, matrix: Matrix) -> bool:
+    """For the first and the last row of one matmul."""
+    dtype = torch.bfloat16 if x.dtype == torch.float32 else x.dtype  # which allows for TF32
+    with torch.autocast("cuda", enabled=False), torch.no_grad():
+        wanted = reference.branch_result([Linear([matrix])], x[[0, -1]].double(), lambda _, qkv: qkv)
+        return not wanted.to(x.dtype).isfinite().all() or difference(result[[0, -1]], wanted) <= _tolerance(dtype)
+
+
 def _tolerance(dtype: torch.dtype) -> float:
     return float(max(ROUNDINGS * torch.finfo(dtype).eps, LEAST_TOLERANCE))
 
@@ -80,6 +88,8 @@ class _Check:
             for rope in inputs.context.ropes
         ]
         self._dtype = torch.float32  # our GEMV rounds to nothing shorter
+        if decoder.formats:
+            self._dtype = torch.float16  # but on integer weights, to 16 bits
         if decoder.uses_blas(batch, self._tokens, inputs.context.past_tokens):
             self._dtype = inputs.autocast or decoder.dtype
             if self._dtype == torch.float32 and fp32_matmuls_are_rounded():

@@ -61,7 +61,13 @@ class Snapshot:
         if self.decoder:
             # All that a self-check depends on, but for the weights.
             self.design = hash(
-                (self.decoder.dtype, self.decoder.device, *map(repr, self._state[1]), *self._scalars(body))
+                (
+                    self.decoder.formats,
+                    self.decoder.dtype,
+                    self.decoder.device,
+                    *map(repr, self._state[1]),
+                    *self._scalars(body),
+                )
             )
 
     def _read(self, body: Any) -> None:

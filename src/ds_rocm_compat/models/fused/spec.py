@@ -12,6 +12,8 @@ from typing import ClassVar, NamedTuple, Union
 
 from torch import Tensor
 
+from .integer_weights import IntegerWeights
+
 
 class Activation(enum.Enum):
     """By its name in C++."""
@@ -34,7 +36,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Matrix:
-    weight: Tensor  # [outputs, inputs], laid out either way
+    weight: Tensor | IntegerWeights  # [outputs, inputs], laid out either way
     bias: Tensor | None
 
 

@@ -1,0 +1,13 @@
+"""Gives a model's linear layers weights of 8 or 4 bits: by rounding them, or from another library's format."""
+
+from .quantizing import activation_dtype, quantize, require_quantizable
+from .repacking import has_foreign_layers, repack_checkpoint, repack_model
+
+__all__ = [
+    "activation_dtype",
+    "has_foreign_layers",
+    "quantize",
+    "repack_checkpoint",
+    "repack_model",
+    "require_quantizable",
+]

@@ -1,0 +1,71 @@
+"""Weights of 8 and 4 bits. The check_*.py files run inside each stack."""
+
+import pytest
+from rig.registries import conda_env
+from rig.store import call, digest, made
+from stacks import CHECKOUT, LATEST, OLDEST, SCRIPTS, TODAY
+
+MAKER = SCRIPTS / "quantized_checkpoints.py"
+# gptqmodel does not run on later releases of transformers.
+WITH_QUANTIZERS = LATEST.but(gpu="gfx942", transformers="5.18.0")
+QUANTIZERS = "transformers==5.18.0 compressed-tensors gptqmodel==7.6.0 optimum accelerate"
+WORKERS = {"GPTQMODEL_CPU_WORKERS": "2"}  # its default is too few for itself on two cores
+
+
+def their_environment():
+    """Those libraries on a CPU torch, and nothing of ours."""
+    prefix = conda_env("quantizers", f"pytorch-cpu={LATEST.torch}", "python=3.11", "pip")
+    made(
+        "quantizers/packages",
+        lambda _: call(prefix / "bin/python", "-m", "pip", "install", *QUANTIZERS.split()),
+        QUANTIZERS,
+    )
+    return prefix
+
+
+def by_their_libraries(*arguments, cwd):
+    call(their_environment() / "bin/python", MAKER, *arguments, cwd=cwd, **WORKERS)
+
+
+def checkpoints():
+    return made(
+        "quantized-checkpoints",
+        lambda folder: by_their_libraries("make", folder, cwd=folder),
+        digest(MAKER, QUANTIZERS),
+    )
+
+
+@pytest.mark.parametrize("stack", [OLDEST, TODAY], ids=str)
+def test_models_that_we_quantize(stack):
+    stack.check("quantized", *() if stack is TODAY else ("-k", "not never_holds"))
+
+
+def test_checkpoints_need_no_library_and_ours_load_without_us(tmp_path):
+    saved = tmp_path / "saved"
+    folders = {"CHECKPOINTS": checkpoints(), "SAVED": saved}
+    TODAY.check("repacked", "-k", "test_from_files", **folders)
+    by_their_libraries("logits", *saved.iterdir(), cwd=tmp_path)
+    TODAY.check("repacked", "-k", "test_saved", **folders)
+
+
+def test_checkpoints_as_transformers_loads_them(tmp_path):
+    # Behind the stack's own packages, so that its torch and its transformers come first.
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys; sys.path.append({str(their_environment() / 'lib/python3.11/site-packages')!r})"
+    )
+    WITH_QUANTIZERS.check(
+        "repacked", "-k", "test_as_transformers", CHECKPOINTS=checkpoints(), PYTHONPATH=tmp_path, **WORKERS
+    )
+
+
+def test_bench_takes_weights():
+    result = TODAY.run("ds-rocm-compat", "bench", "--layers=1", "--weights=INT4", HF_HUB_OFFLINE=1)
+    assert "int4 weights, on the fused route" in result.stdout and "now have 4-bit weights" in result.stderr
+
+
+def test_the_example_chats_in_4_bits():
+    result = TODAY.run(
+        "python", CHECKOUT / "examples/chat_in_4_bits.py", "What is the capital of France?", "--tokens=8"
+    )
+    assert "Paris" in result.stdout
+    assert "210 linear layers now have 4-bit weights" in result.stderr and "own code" not in result.stderr
