@@ -9,6 +9,7 @@ import torch
 import transformers
 from check_quantized import layers_of, plain_model, quantized
 from tiny_models import assert_close, call, fused_steps, logits, route_of
+from transformers import Qwen2ForCausalLM
 
 import ds_rocm_compat
 from ds_rocm_compat.messages import CompatError
@@ -30,7 +31,7 @@ def assert_as_its_library(made, name):
 
 def from_files(name, **options):
     with torch.device("meta"):
-        empty = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(ROOT / name))
+        empty = Qwen2ForCausalLM(transformers.AutoConfig.from_pretrained(ROOT / name))
     files = {"type": "ds_model", "checkpoints": [str(ROOT / name / "model.safetensors")], "version": 1.0}
     return deepspeed.init_inference(empty.eval(), checkpoint=files, **options).module
 

@@ -2,6 +2,7 @@
 
 import pytest
 from rig.registries import conda_env
+from rig.rocm_torch import site_packages
 from rig.store import call, digest, made
 from stacks import CHECKOUT, LATEST, OLDEST, SCRIPTS, TODAY
 
@@ -49,10 +50,10 @@ def test_checkpoints_need_no_library_and_ours_load_without_us(tmp_path):
 
 
 def test_checkpoints_as_transformers_loads_them(tmp_path):
-    # Behind the stack's own packages, so that its torch and its transformers come first.
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys; sys.path.append({str(their_environment() / 'lib/python3.11/site-packages')!r})"
-    )
+    # Behind the stack's own packages, so that its torch and its transformers come first. They need their own numpy.
+    theirs = site_packages(their_environment())
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.path.append({str(theirs)!r})")
+    (tmp_path / "numpy").symlink_to(theirs / "numpy")
     WITH_QUANTIZERS.check(
         "repacked", "-k", "test_as_transformers", CHECKPOINTS=checkpoints(), PYTHONPATH=tmp_path, **WORKERS
     )

@@ -18,6 +18,9 @@ constexpr int kGroup = 4;  // query heads that share one read of their keys
 constexpr int kRoundsUnsplit = 5;  // fewer take less time than the launch that merges splits
 constexpr float kLowest = -3e38f;  // finite, so that no difference of scores is NaN
 
+// Of a score less the highest. What is too small for a normal float becomes 0.
+DS_INLINE float weight_of(float difference) { return platform::power_of_two(difference * 1.44269504f); }
+
 template <int kMost> struct Merged {
     float value = 0, highest = kLowest, total = 0;
 
@@ -34,7 +37,7 @@ template <int kMost> struct Merged {
         for (float each : highests) highest = fmaxf(highest, each);
 #pragma unroll
         for (int s = 0; s < kMost; s++) {
-            const float weight = s < count ? __expf(highests[s] - highest) : 0;
+            const float weight = s < count ? weight_of(highests[s] - highest) : 0;
             value += values[s] * weight, total += totals[s] * weight;
         }
     }
@@ -80,7 +83,7 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
     fetch();
     const auto new_sight = Text::kAppends ? text.look(a, text.end) : typename Text::Sight{};
 
-    if (warp < G + 2 * Text::kAppends) {
+    if (warp < G + 2 * has_new_token) {
         const bool is_query = warp < G, is_key = warp == G;
         const int head = is_query ? first_head + min(warp, heads - 1) : a.heads.queries + (warp - G) * a.heads.keys + key_head;
         text.prepare(a, head, is_query, is_key, [&](int i, float element) {
@@ -101,7 +104,7 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
         highest[g] = kLowest;
 #pragma unroll
         for (int i = 0; i < kSlice; i++) query[g][i] = fresh_element(g, i);
-        if (!Text::kAppends) continue;
+        if (!has_new_token) continue;
         float score = 0;
 #pragma unroll
         for (int i = 0; i < kSlice; i++) score += query[g][i] * fresh_element(G, i);
@@ -130,13 +133,13 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
             float top = highest[g];
 #pragma unroll
             for (int u = 0; u < kDepth; u++) top = fmaxf(top, scores[g][u] = text.logit(scores[g][u], sight[u]));
-            const float kept = __expf(highest[g] - top);
+            const float kept = weight_of(highest[g] - top);
             highest[g] = top, total[g] *= kept;
 #pragma unroll
             for (int i = 0; i < kSlice; i++) sums[g][i] *= kept;
 #pragma unroll
             for (int u = 0; u < kDepth; u++) {
-                const float weight = __expf(scores[g][u] - top);
+                const float weight = weight_of(scores[g][u] - top);
                 total[g] += weight;
 #pragma unroll
                 for (int i = 0; i < kSlice; i++) sums[g][i] += weight * value[u][i];
@@ -150,7 +153,7 @@ __global__ __launch_bounds__(kThreads, kBlocksAtOnce) void attend_keys(typename 
     for (int distance = lanes; distance < kWarp; distance *= 2) {
 #pragma unroll
         for (int g = 0; g < G; g++) {
-            const float top = fmaxf(highest[g], shuffle_xor(highest[g], distance)), kept = __expf(highest[g] - top);
+            const float top = fmaxf(highest[g], shuffle_xor(highest[g], distance)), kept = weight_of(highest[g] - top);
             highest[g] = top, total[g] = total[g] * kept + shuffle_xor(total[g] * kept, distance);
 #pragma unroll
             for (int i = 0; i < kSlice; i++) sums[g][i] = sums[g][i] * kept + shuffle_xor(sums[g][i] * kept, distance);

@@ -248,7 +248,8 @@ class _Start:
 
     def _initialise(self, **steps: Any) -> None:
         """With these settings, the engine changes no module but through `_apply_injection_policy`."""
-        settings = shadowed(self.config, replace_with_kernel_inject=True, injection_policy=None, dtype=self.dtype)
+        dtype = torch.float16 if self.config.dtype == torch.int8 else self.config.dtype  # it refuses int8
+        settings = shadowed(self.config, replace_with_kernel_inject=True, injection_policy=None, dtype=dtype)
         with placing(self.model, self.config), settings, shadowed(self.engine, **steps):
             self.initialise(self.engine, self.model, self.config)
 

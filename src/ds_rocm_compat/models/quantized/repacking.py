@@ -116,7 +116,7 @@ def _adopt(model: Any, form: Format, count: int) -> None:
 
 def repack_checkpoint(model: Any, stored: dict[str, Tensor], files: Sequence[Path]) -> RepackedCheckpoint | None:
     """None if it holds no quantized layer. It changes nothing yet."""
-    if not any(name.endswith((".qweight", ".weight_packed")) for name in stored):
+    if not any(name.endswith((".qweight", ".weight_packed", ".weight_scale")) for name in stored):
         return None
     try:
         beside, settings = files[0].with_name("config.json"), _settings_of(model)
