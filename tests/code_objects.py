@@ -8,12 +8,6 @@ from pathlib import Path
 from stacks import NEWEST
 
 AMDGPU = 224  # an ELF file's machine
-WEIGHT_LOADS = {
-    ("rows", 1): 4,
-    ("rows", 4): 8,
-    ("columns", 1): 8,
-    ("columns", 4): 8,
-}  # in a round of a GEMV's main loop
 
 
 def archs_in(library):
@@ -58,21 +52,27 @@ def instructions(library):
 
 
 def _main_loop(lines):
-    """The instructions of the shortest loop that has the most fused multiply-adds."""
+    """The instructions of the shortest loop that has the most multiply-adds."""
     loops = [[word for word, at, _ in lines if target <= at <= end] for _, end, target in lines if 0 <= target <= end]
-    return max(loops, key=lambda loop: (sum("fma" in word for word in loop), -len(loop)))
+    return max(loops, key=lambda loop: (sum("fma" in word or "dot4" in word for word in loop), -len(loop)))
 
 
 def gemv_costs(library):
     """By layout, type and batch: the main loop's vector instructions for 16 bytes of weights, and the registers."""
     costs, resources = {}, kernel_resources(library)
     for symbol, lines in _listings(library).items():
+        name = _demangled(symbol)
         if found := re.search(
-            r"product_(rows|columns)<float, .*?(float|B?Float16), [48](?:, true, true>)?, ([14])", _demangled(symbol)
+            r"product_(rows|columns)<float, .*?(float|B?Float16), [48](?:, true, true>)?, ([14])", name
         ):
             layout, weights, batch = found.groups()
-            count = sum(word.startswith("v_") for word in _main_loop(lines)) / WEIGHT_LOADS[layout, int(batch)]
-            costs[layout, weights, int(batch)] = count, resources[f"{symbol}.kd"][0]
+            loads = 4 if (layout, batch) == ("rows", "1") else 8  # in a round of the loop
+        elif found := re.search(r"product_rows<.*IntegerRow<([48]), .*BFloat16>, ([14])>", name):
+            layout, weights, batch, loads = "rows", f"int{found[1]}", found[2], 4
+        else:
+            continue
+        count = sum(word.startswith("v_") for word in _main_loop(lines)) / loads
+        costs[layout, weights, int(batch)] = count, resources[f"{symbol}.kd"][0]
     return costs
 
 

@@ -16,6 +16,7 @@ import pytest
 from rig.rocm_torch import site_packages
 
 from ds_rocm_compat.ops import FUSED as FUSED
+from ds_rocm_compat.ops import INTEGERS as INTEGERS
 from ds_rocm_compat.ops import MAIN_OPS as MAIN_OPS
 from ds_rocm_compat.ops import OPS
 from ds_rocm_compat.system.stack import TESTED

@@ -84,6 +84,17 @@ if "gemma2" in FAMILIES:
         assert_same(*outcomes[::-1])
 
 
+def test_a_head_that_the_kernels_cannot_read_costs_no_copies_of_the_cache(monkeypatch):
+    plain, fast = checked_pair("llama")
+    fast.lm_head.weight.data = fast.lm_head.weight.t().contiguous().t()
+    moves, move = [], kv_buffers._move_to_new_buffers
+    monkeypatch.setattr(
+        kv_buffers, "_move_to_new_buffers", lambda *given, **named: (moves.append(1), move(*given, **named))[1]
+    )
+    monkeypatch.setattr(kv_buffers, "SPARE_SHARE", 9)
+    assert compare(plain, fast, tokens(1, 5)) == {"loops": 1} and len(moves) == 2
+
+
 def test_a_wrapper_with_its_own_forward_takes_the_loop():
     class Wrapper(transformers.GPT2LMHeadModel):
         forward = flipped_logits(transformers.GPT2LMHeadModel.forward)

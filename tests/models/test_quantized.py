@@ -1,10 +1,11 @@
 """Weights of 8 and 4 bits. The check_*.py files run inside each stack."""
 
 import pytest
+from code_objects import gemv_costs, instructions, kernel_resources
 from rig.registries import conda_env
 from rig.rocm_torch import site_packages
 from rig.store import call, digest, made
-from stacks import CHECKOUT, LATEST, OLDEST, SCRIPTS, TODAY
+from stacks import CHECKOUT, INTEGERS, LATEST, OLDEST, SCRIPTS, TODAY
 
 MAKER = SCRIPTS / "quantized_checkpoints.py"
 # gptqmodel does not run on later releases of transformers.
@@ -57,6 +58,16 @@ def test_checkpoints_as_transformers_loads_them(tmp_path):
     WITH_QUANTIZERS.check(
         "repacked", "-k", "test_as_transformers", CHECKPOINTS=checkpoints(), PYTHONPATH=tmp_path, **WORKERS
     )
+
+
+def test_every_arch_multiplies_four_bytes_at_a_time():
+    """One of each generation, which differ in the instruction."""
+    for arch in ("gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"):
+        library = LATEST.cli_json("build", INTEGERS, f"--arch={arch}")["libraries"][INTEGERS]
+        gemvs = [code for name, code in instructions(library).items() if "product_rows" in name]
+        assert len(gemvs) == 12 and all(sum("dot4" in word for word in code) >= 32 for code in gemvs), arch
+        assert not any(scratch for _, scratch in kernel_resources(library).values())
+        assert gemv_costs(library)["rows", "int4", 1][0] <= 60
 
 
 def test_bench_takes_weights():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...messages import CompatError
 from ..hf.generation import Forwards
 from ..hf.kv_cache import KVCache, is_dynamic
 from ..unsupported import Unsupported, require
@@ -53,6 +54,8 @@ class Lookahead:
                 self._open()
             except Unsupported:  # the body says why if it concerns the kernels, and else little is lost
                 return
+            except CompatError:  # the kernels for a quantized head cannot be built, which that head has said
+                self._checks.have_failed = True
         if self._stretch:
             self._stretch.launch()
 
@@ -109,6 +112,7 @@ class Lookahead:
         require(sampler.tokens.device == decoder.device, "its tokens are on another device")
         has_each_token = ends.head.outputs <= len(ends.table) and 0 <= sampler.rules.padding < len(ends.table)
         require(has_each_token, "a token may have no embedding")
+        decoder.packer.pack_ends(ends)  # a refusal after the claim below would cost a copy of the cache
         most = self._most_tokens(call, ends, positions)
 
         cache = KVCache(call.past)
