@@ -53,7 +53,7 @@ inline PyObject* describe_abi(PyObject*)
     STRUCT(Linear, F(type), F(norm), F(parts), F(inputs), F(inputs_first), F(activation), F(gated), F(last_words), F(integers));
     STRUCT(Heads, F(queries), F(keys), F(size), F(scale), F(norm_type), F(query_norm), F(key_norm), F(soft_cap));
     STRUCT(AttentionStep, F(heads), F(window), F(rope));
-    STRUCT(Step, F(kind), F(adds_to_residual), F(layer), F(ends_layer), F(linear), F(attention));
+    STRUCT(Step, F(kind), F(adds_to_residual), F(is_summed_over_ranks), F(layer), F(ends_layer), F(linear), F(attention));
     STRUCT(Rotary, F(cos), F(sin), F(type), F(size), F(batch_stride));
     STRUCT(Frequencies, F(frequencies), F(size), F(scale), F(positions), F(position_stride), F(position_offset));
     STRUCT(Rope, F(angles), F(frequencies));
@@ -63,8 +63,8 @@ inline PyObject* describe_abi(PyObject*)
     STRUCT(Embedding, F(tokens), F(type), F(table), F(vocabulary), F(scale), F(position_table), F(most_positions), F(positions),
            F(position_offset));
     STRUCT(Call, F(steps), F(step_count), F(width), F(batch), F(tokens), F(past_tokens), F(uses_blas), F(is_prefill), F(input),
-           F(embedding), F(head), F(logits), F(outputs), F(output_type), F(scratch), F(ropes), F(mask), F(cache), F(operand), F(queries),
-           F(trace), F(device), F(stream));
+           F(embedding), F(head), F(logits), F(outputs), F(output_type), F(scratch), F(ropes), F(mask), F(cache), F(operand), F(exchange),
+           F(queries), F(trace), F(device), F(stream));
     STRUCT(Processing, F(penalty), F(first_penalised), F(shortest), F(temperature), F(top_k), F(dropped_share), F(min_p));
     STRUCT(NextToken, F(logits), F(logit_stride), F(soft_cap), F(batch), F(vocabulary), F(processing), F(noise), F(sequences),
            F(sequence_stride), F(length), F(end_tokens), F(end_count), F(padding), F(report), F(workspace), F(stream));

@@ -21,6 +21,7 @@ struct AttentionStep {
 struct Step {
     StepKind kind;
     int adds_to_residual;
+    int is_summed_over_ranks;  // before its bias. It has one part, and no gate
     int layer, ends_layer;
     Linear linear;  // a norm's step has only the type, the norm and the inputs
     AttentionStep attention;
@@ -64,6 +65,7 @@ struct Call {
     Mask mask;
     const CacheGroup* cache;
     Array operand;  // of each matmul, with BLAS
+    Array exchange;  // [rows, width], for a sum over the ranks
     void* queries;  // for Python's attention
     Trace trace;
     int device;

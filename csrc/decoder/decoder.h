@@ -12,6 +12,8 @@ namespace ds_rocm_compat::decoder {
 using Blas = std::function<Sums(const Linear& linear, const void* operand)>;
 // Attends over a prompt in one layer, and says where the result is, as an operand.
 using Prefill = std::function<const void*(int layer)>;
+// Sums the call's exchange over the ranks, in place.
+using AllReduce = std::function<void()>;
 
 // A bit for each variant of a kernel that the call would run, so that the self-check sees every one.
 inline int variants_of(const Call& call)
@@ -34,10 +36,11 @@ inline int variants_of(const Call& call)
 
 class Run {
 public:
-    Run(const Call& call, Blas blas, Prefill prefill)
+    Run(const Call& call, Blas blas, Prefill prefill, AllReduce all_reduce)
         : call_(call),
           blas_(std::move(blas)),
           prefill_(std::move(prefill)),
+          all_reduce_(std::move(all_reduce)),
           scratch_(call),
           residual_(call.scratch),
           splits_(scratch_.has_splits ? reinterpret_cast<SplitWorkspace*>(call.scratch + scratch_.splits) : nullptr),
@@ -103,21 +106,24 @@ private:
             const bool is_normed_first = !call_.uses_blas && norms_apart(product.linear);
             product.out = result_other_than(is_normed_first ? result_other_than(x_) : x_);
         }
-        project(product, destination == Destination::Residual ? linear_after(index) : nullptr);
+        const Linear* next = call_.uses_blas && destination == Destination::Residual ? linear_after(index) : nullptr;
+        if (call_.steps[index].is_summed_over_ranks) finish(product, sums_of_all_ranks(product), next);
+        else project(product, next);
         if (destination == Destination::Operand) operand_ = call_.operand.data;
         x_ = product.out;
     }
 
-    // With BLAS, it also makes the operand of the `next` step.
+    // With a `next` step, it also makes the operand of that.
+    void finish(const Product& product, const Sums& sums, const Linear* next)
+    {
+        if (!next) return complete(product, sums, call_.stream);
+        complete_and_normalise(product, sums, {*next, product.batch, product.out, nullptr, false, call_.operand}, call_.stream);
+        operand_ = call_.operand.data;
+    }
+
     void project(Product product, const Linear* next = nullptr)
     {
-        if (call_.uses_blas) {
-            const Sums sums = sums_of(product);
-            if (!next) return complete(product, sums, call_.stream);
-            complete_and_normalise(product, sums, {*next, product.batch, product.out, nullptr, false, call_.operand}, call_.stream);
-            operand_ = call_.operand.data;
-            return;
-        }
+        if (call_.uses_blas) return finish(product, sums_of(product), next);
         if (const IntegerKernels* kernels = product.linear.integers.kernels)
             return kernels->multiply(product, call_.scratch + scratch_.digits, call_.stream);
         if (norms_apart(product.linear)) {
@@ -133,6 +139,15 @@ private:
         if (operand_) return blas_(product.linear, std::exchange(operand_, nullptr));
         normalise({product.linear, product.batch, product.x, nullptr, false, call_.operand}, call_.stream);
         return blas_(product.linear, call_.operand.data);
+    }
+
+    Sums sums_of_all_ranks(const Product& product)
+    {
+        Product own{product.linear, product.batch, product.x, nullptr, false, call_.exchange, splits_};
+        own.linear.parts[0].bias = nullptr;
+        project(own);
+        all_reduce_();
+        return {{call_.exchange.data}, call_.exchange.type};
     }
 
     void attention(int index)
@@ -175,6 +190,7 @@ private:
     const Call& call_;
     const Blas blas_;
     const Prefill prefill_;
+    const AllReduce all_reduce_;
     const Scratch scratch_;
     float* const residual_;
     SplitWorkspace* const splits_;

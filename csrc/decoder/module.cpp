@@ -33,14 +33,15 @@ PyObject* variants(PyObject* arguments) { return PyLong_FromLong(variants_of(str
 
 PyObject* scratch_floats(PyObject* arguments) { return PyLong_FromLongLong(Scratch(struct_in<Call>(argument(arguments, 0))).end); }
 
-// Takes a Call, and for a prefill a function from a layer's index to the tensor that its attention gives.
+// Takes a Call; for a prefill, a function from a layer's index to the tensor that its attention gives; and with an exchange,
+// a function that sums it over the ranks.
 PyObject* step(PyObject* arguments)
 {
     const Call call = struct_in<Call>(argument(arguments, 0));
     Matmuls matmuls(call);
-    if (!call.is_prefill) {
+    if (!call.is_prefill && !call.exchange.data) {
         const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> other_threads_run(PyEval_SaveThread(), PyEval_RestoreThread);
-        Run(call, std::ref(matmuls), nullptr).launch_all();
+        Run(call, std::ref(matmuls), nullptr, nullptr).launch_all();
         Py_RETURN_NONE;
     }
     // Each of the two holds a large tensor only until the other has made its own.
@@ -55,7 +56,8 @@ PyObject* step(PyObject* arguments)
         attended = owned(PyObject_CallFunction(argument(arguments, 1), "i", layer));
         return PyLong_AsVoidPtr(owned(PyObject_CallMethod(attended.get(), "data_ptr", nullptr)).get());
     };
-    Run(call, multiply, attend).launch_all();
+    const auto all_reduce = [&] { owned(PyObject_CallNoArgs(argument(arguments, 2))); };
+    Run(call, multiply, attend, all_reduce).launch_all();
     Py_RETURN_NONE;
 }
 

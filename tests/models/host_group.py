@@ -1,4 +1,4 @@
-"""A process group of two ranks, on two of the rig's GPUs. Sums go by gloo, on loopback."""
+"""A process group on some of the rig's GPUs. Sums go by gloo, on loopback."""
 
 import datetime
 import os
@@ -10,6 +10,8 @@ from one_rank import finished
 
 
 class ThroughTheHost(dist.ProcessGroup):
+    sums = 0  # of all groups, in this process
+
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(seconds=200))
@@ -23,13 +25,14 @@ class ThroughTheHost(dist.ProcessGroup):
         return finished([tensor.copy_(result) for tensor, result in zip(tensors, on_host)])
 
     def allreduce(self, tensors, options=None):
+        ThroughTheHost.sums += 1
         return self.carry("allreduce", tensors)
 
     def broadcast(self, tensors, options):
         return self.carry("broadcast", tensors, options)
 
     def _allgather_base(self, output, given, options=None):
-        parts = list(output.cpu().view(2, *given.shape))
+        parts = list(output.cpu().view(self.size(), *given.shape))
         self.gloo.allgather([parts], [given.cpu().contiguous()]).wait()
         return finished([output.copy_(torch.stack(parts).view_as(output))])
 
@@ -37,9 +40,9 @@ class ThroughTheHost(dist.ProcessGroup):
         return self.carry("allreduce", [torch.zeros(1)])
 
 
-def join(folder, rank):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+def join(folder, rank, size=2):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     dist.Backend.register_backend("host", ThroughTheHost, devices=["cpu", "cuda"])
-    dist.init_process_group("host", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
+    dist.init_process_group("host", store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
     deepspeed.init_distributed("host")
     torch.cuda.set_device(rank)

@@ -7,7 +7,7 @@ import pytest
 from rig.registries import conda_env
 from rig.rocm_torch import site_packages
 from rig.store import call, made
-from stacks import APPS_PINS, CHECKOUT, CORNERS, LATEST, NEWEST, OLDEST, TODAY
+from stacks import APPS_PINS, CHECKOUT, CLUSTER, CORNERS, FUSED, LATEST, NEWEST, OLDEST, TODAY
 
 FULL = pytest.mark.full
 RELEASES = [
@@ -83,6 +83,17 @@ def test_the_self_check_catches_planted_faults(tmp_path):
         assert path.read_text().count(old) == 1, old
         path.write_text(path.read_text().replace(old, new))
     TODAY.check("planted_faults", PYTHONPATH=tmp_path / "src")
+
+
+@pytest.mark.parametrize(
+    ("stack", "ranks"),
+    [(TODAY, 2), *(pytest.param(*row, marks=FULL) for row in ((TODAY, 4), (OLDEST, 2), (OLDEST, 4), (CLUSTER, 2)))],
+    ids=str,
+)
+def test_each_rank_runs_its_shards(stack, ranks, tmp_path):
+    stack.cli_json("build", FUSED)
+    for report in stack.ranks(ranks, "fused_ranks.py", tmp_path, ranks):
+        assert report == {"launches in a layer": 7, "sums in a layer": 2, "other sums": 1}
 
 
 def test_accelerate_needs_no_deepspeed():

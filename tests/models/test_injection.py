@@ -10,7 +10,8 @@ FULL = pytest.mark.full
 # With the families that DeepSpeed's own code cannot read there.
 RELEASES = [(OLDEST, ""), (NEWEST, "bloom gpt_neox"), (TODAY, "bloom gpt_neox")]
 # With two ranks, these go to AutoTP, which splits the first kind rightly.
-SPLIT = ("grouped keys", "qwen2", "gemma", "gemma2", "phi3", "checkpoint, no kernels", "clip", "t5, by a policy")
+SPLIT = ("llama", "grouped keys", "qwen2", "gemma", "gemma2", "phi3", "clip", "t5, by a policy")
+SPLIT += ("checkpoint", "checkpoint, no kernels")
 WHOLE = ("persimmon", "olmo2", "fails on one rank")
 
 

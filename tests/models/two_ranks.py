@@ -108,7 +108,7 @@ with torch.no_grad():
     report = {name: compare(*row) for name, row in MODELS.items()}
     report["checkpoint"] = compare(*MODELS["llama"], state_dict_file)
     report["checkpoint, no kernels"] = compare("gemma", GROUPED, state_dict_file, replace_with_kernel_inject=False)
-    for name in [name for name in ("gpt2", "llama", "bloom") if report[name]["route"] == "layers"]:
+    for name in [name for name in ("gpt2", "llama", "bloom") if report[name]["route"] == "layers" or name == "llama"]:
         report[f"{name}, from shards"] = compare(*MODELS[name], shards_of(2))
         report[f"{name}, from one shard"] = compare(*MODELS[name], shards_of(1))
         report[f"{name}, joined from shards"] = compare(*MODELS[name], shards_of(2), {"tp_size": 1})

@@ -27,3 +27,8 @@ def without_backward(result: Tensor, *sources: Tensor | None) -> Tensor:
     """`result`, which raises in `backward()` if any of the tensors that it came from needs a gradient."""
     needing = [source for source in sources if source is not None and source.requires_grad]
     return _NoBackward.apply(result, *needing) if needing and torch.is_grad_enabled() else result
+
+
+def input_without_backward(block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A forward pre-hook. With no gradients it does nothing."""
+    return (without_backward(args[0], args[0]), *args[1:]) if args and torch.is_tensor(args[0]) else args

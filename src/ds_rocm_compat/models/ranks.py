@@ -1,4 +1,4 @@
-"""Lets the ranks that share a model run a trial together, so that none waits for one that has failed."""
+"""Lets the ranks that share a model decide and run things together, so that none waits for one that has failed."""
 
 from __future__ import annotations
 
@@ -23,6 +23,16 @@ class _Disagreement(Unsupported):
 
 def is_parallel(config: Any) -> bool:
     return bool(config.tensor_parallel.tp_size > 1 or config.tensor_parallel.mpu)
+
+
+def lowest(group: Any, own: int) -> int:
+    """Of the numbers that the ranks give. Each of them must come here."""
+    return own if group is None else min(_states(group, own))
+
+
+def sum_over(group: Any, tensor: torch.Tensor) -> None:
+    """In place, and by the same collective as DeepSpeed's layers."""
+    sys.modules["deepspeed.comm"].inference_all_reduce(tensor, group=group)
 
 
 @contextmanager

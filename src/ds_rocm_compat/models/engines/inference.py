@@ -20,7 +20,7 @@ from ..hf.twins import compute_meta_buffers
 from ..injected import injection
 from ..injected.families import layer_family_of
 from ..precision import DTYPES
-from ..ranks import is_parallel
+from ..ranks import is_parallel, lowest
 from ..unsupported import Unsupported
 from . import splitting
 from .conversion import convert
@@ -117,6 +117,13 @@ class _Start:
         wants_kernels |= self.is_repacked and self._can_fuse()
         if self.needs_layers and not wants_kernels:
             raise injection.needs_layers(Unsupported("replace_with_kernel_inject is off"))
+        fuses_shards = wants_kernels and self._can_fuse_shards()
+        if fuses_shards:
+            self._take_out_hub_kernels()
+        if fuses_shards and not isinstance(self._way_to_split, str):
+            self._split()
+            fused.fuse(model, announce=not model.training, ranks=config.tensor_parallel.tp_group)
+            return
         if wants_kernels and self._take_kernels():
             return
         if not config.replace_with_kernel_inject and self._can_fuse():
@@ -195,6 +202,16 @@ class _Start:
         is_whole = not (is_parallel(self.config) or self.needs_layers)
         return is_whole and fused.is_enabled() and torch.cuda.is_available() and bool(fused.bodies_in(self.model))
 
+    def _can_fuse_shards(self) -> bool:
+        """All the ranks give the same answer. AutoTP does not split a Conv1D as our kernels would read it."""
+        group, bodies = self.config.tensor_parallel.tp_group, fused.bodies_in(self.model)
+        are_linear = all(family and not family.has_conv1d for family in map(fused.family_of, bodies))
+        if not (is_parallel(self.config) and bodies and are_linear) or self.needs_layers:
+            return False
+        if not torch.cuda.is_available() or torch.distributed.get_rank(group) < 0:
+            return False
+        return bool(lowest(group, fused.is_enabled() and not any("forward" in vars(body) for body in bodies)))
+
     def _take_out_hub_kernels(self) -> None:
         hub_kernels.take_out(self.model, lambda module: fused.family_of(module) or layer_family_of(module))
 
@@ -223,12 +240,18 @@ class _Start:
         self._initialise(_apply_injection_policy=lambda *args: inject())
         return True
 
-    def _split(self) -> None:
-        model, config = self.model, self.config
+    @functools.cached_property
+    def _way_to_split(self) -> splitting.Split | str:
+        """Or why there is none."""
         try:
-            way = splitting.checked_split(model, config, self._initialise_another)
+            return splitting.checked_split(self.model, self.config, self._initialise_another)
         except Unsupported as reason:
-            warn(f"each GPU holds all of {self.name}, because {reason}")
+            return str(reason)
+
+    def _split(self) -> None:
+        model, config, way = self.model, self.config, self._way_to_split
+        if isinstance(way, str):
+            warn(f"each GPU holds all of {self.name}, because {way}")
             self._leave_whole()
             return
         # A block is loaded just before it is split, so that no rank ever holds them all.

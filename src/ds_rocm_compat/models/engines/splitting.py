@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...fixes.python.patching import shadowed
-from ..gradients import without_backward
+from ..gradients import input_without_backward
 from ..injected import injection
 from ..precision import allowed_difference, differences
 from ..ranks import in_step
@@ -58,11 +58,7 @@ def split(model: Any, config: Any, way: Split, initialise: Initialise, prepare: 
 def refuse_backward(blocks: list[Any]) -> None:
     """In inference, AutoTP's sums over the ranks are not part of the graph on every release."""
     for block in blocks:
-        block.register_forward_pre_hook(_input_without_backward)
-
-
-def _input_without_backward(block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (without_backward(args[0], args[0]), *args[1:]) if args and torch.is_tensor(args[0]) else args
+        block.register_forward_pre_hook(input_without_backward)
 
 
 def _count_own_heads(model: Any, group: Any) -> None:

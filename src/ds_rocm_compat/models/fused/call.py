@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..hf.interface import leaves_embeddings_unscaled, looks_for_packing, make_output, parameter_names
 from ..hf.kv_cache import KVCache, new_cache, tokens_in, with_layers
 from ..precision import autocast_dtype
+from ..ranks import sum_over
 from ..unsupported import Unsupported, require
 from . import kv_buffers, self_check
 from .decoder import Context, Decoder, Inputs
@@ -21,6 +23,7 @@ SUPPORTED = frozenset(
     "input_ids inputs_embeds past_key_values cache attention_mask position_ids cache_position token_type_ids "
     "use_cache output_hidden_states return_dict".split()
 )
+SPLIT_ELSEWHERE = "it was not split by `init_inference` with `replace_with_kernel_inject=True`"
 _every_module = torch.nn.modules.module
 
 
@@ -48,8 +51,8 @@ def new_tokens(given: dict[str, Any]) -> int:
 class Call:
     """Making one, or running it, raises Unsupported while the caller's cache still has the same contents."""
 
-    def __init__(self, body: Any, given: dict[str, Any]) -> None:
-        self.body, self.given = body, given
+    def __init__(self, body: Any, given: dict[str, Any], ranks: Any = None) -> None:
+        self.body, self.given, self._ranks = body, given, ranks
         self.past = given.get("cache", given.get("past_key_values"))
         self.past_tokens = tokens_in(self.past)
         self.batch, self.tokens = given["input_ids" if "input_ids" in given else "inputs_embeds"].shape[:2]
@@ -61,6 +64,7 @@ class Call:
         require(snapshot.decoder, snapshot.rejection)
         assert snapshot.decoder
         self.snapshot, self.decoder, self.family = snapshot, snapshot.decoder, snapshot.family
+        require(self.decoder.is_split == (self._ranks is not None), SPLIT_ELSEWHERE)
         require(not torch.is_grad_enabled(), "gradients are on; use `torch.no_grad()`")
         is_recorded = torch.cuda.is_current_stream_capturing() or torch.jit.is_tracing()
         require(not is_recorded, "the call is being captured in a graph, or traced")
@@ -113,7 +117,7 @@ class Call:
     def run(self, form_of_cache: type) -> Any:
         cache = self._read_cache()
         inputs = self._inputs(cache)
-        *earlier, last = self.decoder.run(inputs, self.every_layer)
+        *earlier, last = self.decoder.run(self._with_all_ranks(inputs), self.every_layer)
         last = self._normed(last)
         if not self.past_tokens:
             empty = new_cache(form_of_cache, self.body.config) if self.past is None else self.past
@@ -126,10 +130,19 @@ class Call:
         return output if self.as_dict else output.to_tuple()
 
     def rehearse(self) -> self_check.Finding:
-        """Runs it under the self-check. The tokens are not added to the cache."""
+        """Runs it under the self-check. The tokens are not added to the cache, and no other rank takes part."""
         inputs = self._inputs(self._read_cache())
         last, fault = self_check.run_and_check(self.decoder, *self.snapshot.spec_of(self.body), inputs)
         return self_check.Finding(self._normed(last).float().cpu(), fault)
+
+    def rehearse_with_all_ranks(self) -> Tensor:
+        (last,) = self.decoder.run(self._with_all_ranks(self._inputs(self._read_cache())))
+        return self._normed(last).float().cpu()
+
+    def _with_all_ranks(self, inputs: Inputs) -> Inputs:
+        return (
+            inputs if self._ranks is None else inputs._replace(sum_over_ranks=functools.partial(sum_over, self._ranks))
+        )
 
     def positions(self) -> Tensor:
         positions = self.given.get("position_ids")

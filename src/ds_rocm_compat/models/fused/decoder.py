@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Container, Sequence
 from types import ModuleType
@@ -41,6 +42,7 @@ class Inputs(NamedTuple):
     hidden: Tensor  # [batch, tokens, width]
     context: Context
     autocast: torch.dtype | None = None
+    sum_over_ranks: Callable[[Tensor], None] = lambda own: None  # in place. By default, a shard is taken for the whole
 
 
 class Trace(NamedTuple):
@@ -79,6 +81,7 @@ class Decoder:
         self.padded_head_size: int = size + -size % alignment
         self._scoring = [(step.scale, step.soft_cap) for step in attentions]
         self._step_count = sum(map(len, layers))
+        self.is_split = any(linear.is_summed_over_ranks for linear in linears)
         self._head_count = attentions[0].heads
         self._variants: dict[tuple[int, int, int], int] = {}
         self._widest_input = max(linear.inputs for linear in linears)
@@ -139,7 +142,11 @@ class Decoder:
             call.trace = abi.Trace(rows=ctypes.addressof(rows), count=len(rows), out=trace.states.data_ptr())
         self.give_memory(call, inputs.autocast or self.dtype, held)
         attend = self._prefill(call, inputs.context, inputs.autocast or self.dtype) if call.is_prefill else None
-        launch_on(self.device, self.kernels.step, call, attend)
+        all_reduce = None
+        if self.is_split:
+            exchange = torch.empty_like(hidden, dtype=inputs.autocast or self.dtype)
+            call.exchange, all_reduce = self.array_of(exchange), functools.partial(inputs.sum_over_ranks, exchange)
+        launch_on(self.device, self.kernels.step, call, attend, all_reduce)
         return outputs
 
     def make_call(self, batch: int, tokens: int, context: Context, held: list[object]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -12,15 +13,17 @@ from ...builders.loading import OwnBuilder
 from ...messages import CompatError, say
 from ..hf.kv_cache import is_dynamic
 from ..precision import allowed_difference, difference
+from ..ranks import lowest
 from ..report import Route
 from ..unsupported import Unsupported, require
 from .bound import BoundMethod, is_out_of_memory
-from .call import Call, given_arguments, new_tokens
+from .call import SPLIT_ELSEWHERE, Call, given_arguments, new_tokens
 from .families import family_of
 from .prefill import right_for_padding
 from .snapshot import Snapshot
 
 ALLOWED_IN_FP32 = 0.002
+ANOTHER_RANK = "another rank cannot use the kernels; see its log"
 PLEASE_REPORT = "please report this, with the output of `ds-rocm-compat verify`"
 
 
@@ -29,6 +32,14 @@ class _Kind(NamedTuple):
 
     is_prompt: bool
     traits: tuple[object, ...]
+
+
+class _Readiness(enum.IntEnum):
+    """For one call. Ranks that took different routes would round differently, and so might draw different tokens."""
+
+    OWN_CODE = 0
+    UNCHECKED = 1
+    CHECKED = 2
 
 
 def bodies_in(model: Any) -> list[Any]:
@@ -47,6 +58,7 @@ class FusedForward(BoundMethod):
         self._snapshot: Snapshot | None = None
         self._verdicts: dict[_Kind, type | None] = {}  # the form of cache that it returns, if we support it
         self._is_announced = False
+        self.ranks: Any = None  # the process group over which the body is split
 
     @property
     def is_checked(self) -> bool:
@@ -54,7 +66,10 @@ class FusedForward(BoundMethod):
 
     def route(self) -> Route:
         snapshot = None if self.why_off else self._current_snapshot(self.module)
-        return Route(type(self.module).__name__, snapshot.rejection if snapshot else self.why_off)
+        reason = snapshot.rejection if snapshot else self.why_off
+        if snapshot and snapshot.decoder and snapshot.decoder.is_split and self.ranks is None:
+            reason = SPLIT_ELSEWHERE
+        return Route(type(self.module).__name__, reason)
 
     def announce(self, reason: str = "") -> None:
         route = Route(type(self.module).__name__, reason)
@@ -79,28 +94,40 @@ class FusedForward(BoundMethod):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         body = self.module
-        if torch.compiler.is_compiling() or self.why_off:
+        if torch.compiler.is_compiling() or (self.why_off and self.ranks is None):
             return type(body).forward(body, *args, **kwargs)  # in a form that torch.compile can follow
         own = self.__wrapped__
         given = given_arguments(body, args, kwargs)
         tokens = new_tokens(given)
-        if not tokens or (tokens > 1 and torch.is_grad_enabled()):
-            return own(*args, **kwargs)
         try:
-            call = Call(body, given)
-            # A lone first token would show nothing about positions.
-            snapshot = self._current_snapshot(body) if call.past_tokens or tokens > 1 else None
-            if snapshot:
-                call.check(snapshot)
-                kind = _kind_of(call)
-                if form := self._verdicts.get(kind):
-                    return call.run(form)
-                if kind not in self._verdicts:
-                    return self._self_check(call, kind, lambda: own(*args, **kwargs))
+            call, kind, readiness = self._agreed_call(body, given, tokens)
+            if call and kind and readiness == _Readiness.CHECKED and (form := self._verdicts[kind]):
+                return call.run(form)
+            if call and kind and readiness == _Readiness.UNCHECKED:
+                return self._self_check(call, kind, lambda: own(*args, **kwargs))
         except Unsupported as reason:
             if tokens == 1:  # a prompt loses little
                 self.announce(str(reason))
         return own(*args, **kwargs)
+
+    def _agreed_call(self, body: Any, given: dict[str, Any], tokens: int) -> tuple[Call | None, _Kind | None, int]:
+        """Whatever becomes of this rank's call, it takes part in the one vote."""
+        call, kind, readiness = None, None, _Readiness.OWN_CODE
+        try:
+            if tokens and not self.why_off and not (tokens > 1 and torch.is_grad_enabled()):
+                call = Call(body, given, self.ranks)
+                # A lone first token would show nothing about positions.
+                if (call.past_tokens or tokens > 1) and (snapshot := self._current_snapshot(body)):
+                    call.check(snapshot)
+                    if (kind := _kind_of(call)) not in self._verdicts:
+                        readiness = _Readiness.UNCHECKED
+                    elif self._verdicts[kind]:
+                        readiness = _Readiness.CHECKED
+        finally:
+            can_vote = self.ranks is not None and not torch.cuda.is_current_stream_capturing()
+            agreed = lowest(self.ranks, readiness) if can_vote else readiness
+        require(agreed or not readiness, ANOTHER_RANK)
+        return call, kind, agreed
 
     def _current_snapshot(self, body: Any) -> Snapshot | None:
         if not (self._snapshot and self._snapshot.is_current(body)):
@@ -114,16 +141,7 @@ class FusedForward(BoundMethod):
 
     def _self_check(self, call: Call, kind: _Kind, own: Callable[[], Any]) -> Any:
         """Holds the kernels to fp64, and their result to the model's own, which it returns."""
-        ours, fault = None, ""
-        try:
-            ours, wrong_part = call.rehearse()
-            fault = wrong_part and f"the kernels computed {wrong_part} wrongly; {PLEASE_REPORT}"
-        except Unsupported:
-            raise
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise Unsupported("the GPU had no memory for the self-check; the next call tries again") from None
-            fault = f"the kernels failed with {error!r}; {PLEASE_REPORT}"
+        ours, fault = self._rehearse(call)
         with right_for_padding() if call.batch > 1 else nullcontext():
             result = own()  # if it raises too, the call was at fault
         if ours is None or fault:
@@ -144,6 +162,25 @@ class FusedForward(BoundMethod):
                     f"the kernels' result differs from its own by {gap:.2g}; undo any patch to the model or to torch",
                 )
         return result
+
+    def _rehearse(self, call: Call) -> tuple[Any, str]:
+        """Our result, or else what went wrong. Each rank first tries alone, so that none waits for one that fails."""
+        ours, fault = None, ""
+        try:
+            ours, wrong_part = call.rehearse()
+            fault = wrong_part and f"the kernels computed {wrong_part} wrongly; {PLEASE_REPORT}"
+        except Unsupported:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise Unsupported("the GPU had no memory for the self-check; the next call tries again") from None
+            fault = f"the kernels failed with {error!r}; {PLEASE_REPORT}"
+        finally:
+            have_all_passed = lowest(self.ranks, ours is not None and not fault)
+        if self.ranks is None or fault:
+            return ours, fault
+        require(have_all_passed, ANOTHER_RANK)
+        return call.rehearse_with_all_ranks(), ""
 
     def _give_up(self, kind: _Kind, why: str) -> None:
         self._verdicts[kind] = None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...builders.loading import OwnBuilder
 from ..hf import generation
 from ..hf.generation import Forwards
 from ..hf.library_code import is_library_code
@@ -64,7 +65,8 @@ class _Loop(BoundMethod):
             given = input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer
             return type(model)._sample(model, *given, **model_kwargs)
         forwards, sampler = Forwards(model, generation_config, model_kwargs), Sampler(kernels, rules, input_ids)
-        has_known_head = is_causal_lm(forward.usable_snapshot().family, model, body)
+        # Ranks must not run ahead, as one that did would wait for the others at the end of the text.
+        has_known_head = forward.ranks is None and is_causal_lm(forward.usable_snapshot().family, model, body)
         ahead = Lookahead(model, body, forward, self._head_checks, forwards, sampler) if has_known_head else None
         sampler.draw(forwards.prefill(input_ids))
         try:
@@ -100,6 +102,8 @@ class _Loop(BoundMethod):
 def _fused_body(model: Any) -> tuple[Any, FusedForward, Any]:
     for body in model.modules():
         if isinstance(forward := vars(body).get("forward"), FusedForward):
+            if forward.ranks is not None and not forward.why_off:  # all draw alike, whichever of them has a hook
+                return body, forward, OwnBuilder().load()
             decoder = forward.usable_snapshot().decoder
             assert decoder
             return body, forward, decoder.kernels

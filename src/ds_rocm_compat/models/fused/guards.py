@@ -15,6 +15,7 @@ from . import reference
 from .families import AttentionAt, Family, LinearAt, is_readable
 from .quantized_linear import QuantizedLinear
 from .reader import ACTIVATIONS, part
+from .shards import is_plain_shard
 
 ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 CONTAINERS = ("Block", "DecoderLayer", "Attention", "SdpaAttention", "FlashAttention2", "MLP")
@@ -39,8 +40,11 @@ def is_plain_embedding(module: Any, code: ReachedCode) -> bool:
 
 
 def is_plain_quantized(module: Any) -> bool:
-    has_hooks = type(module) is not QuantizedLinear or module._forward_hooks or module._forward_pre_hooks
-    return not has_hooks and "forward" not in vars(module)
+    return type(module) is QuantizedLinear and _has_no_hooks(module)
+
+
+def _has_no_hooks(module: Any) -> bool:
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def require_known_body(family: Family, body: Any, code: ReachedCode) -> None:
@@ -103,8 +107,9 @@ def _require_known_modules(block: nn.Module, name: str, roles: dict[str, Collect
         kind, where = type(module), f"{name}.{path}".rstrip(".")
         if path.endswith("rotary_fn") and kind.__module__.startswith(HUB_KERNELS):
             continue
-        if kind is QuantizedLinear and roles.get(path) == LINEARS:
-            require(is_plain_quantized(module), f"{where} has a hook or another forward; remove that")
+        if (kind is QuantizedLinear or is_plain_shard(module)) and roles.get(path) == LINEARS:
+            code.watch(kind, "forward")
+            require(_has_no_hooks(module), f"{where} has a hook or another forward; remove that")
             continue
         is_rotary = path.endswith("rotary_emb") and kind.__name__.endswith("RotaryEmbedding")
         is_known = is_one_of(module, roles.get(path, [kind.__name__ if is_rotary else "Dropout"]))

@@ -14,7 +14,7 @@ from ...ops import INTEGERS
 from ..precision import DTYPES
 from ..unsupported import require
 from .integer_weights import RUN, IntegerWeights
-from .spec import AddNorm, Attention, Ends, Layer, Linear, Matrix, Norm, Step
+from .spec import Activation, AddNorm, Attention, Ends, Layer, Linear, Matrix, Norm, Step
 
 MOST_OUTPUTS = 1 << 19  # keeps a launch's grid within bounds
 ALIGNMENT = 16  # bytes, for integer weights and their norms
@@ -67,6 +67,8 @@ class Packer:
             if isinstance(step, Linear):
                 require(step.inputs == width, MISFIT)
                 width = step.outputs
+                is_last = len(step.parts) == 1 and step.activation is Activation.NONE and width == self._width
+                require(is_last or not step.is_summed_over_ranks, "it is split over the GPUs in an unusual way")
             elif isinstance(step, Attention):
                 require(step.kv_heads > 0 and step.heads % step.kv_heads == 0, MISFIT)
                 require((step.heads + 2 * step.kv_heads) * step.head_size == width, MISFIT)
@@ -76,7 +78,11 @@ class Packer:
     def _step(self, step: Step) -> Any:
         abi = self._abi
         if isinstance(step, Linear):
-            return abi.Step(kind=abi.constants["StepKind::Linear"], linear=self.pack_linear(step))
+            return abi.Step(
+                kind=abi.constants["StepKind::Linear"],
+                linear=self.pack_linear(step),
+                is_summed_over_ranks=step.is_summed_over_ranks,
+            )
         if isinstance(step, Attention):
             return abi.Step(kind=abi.constants["StepKind::Attention"], attention=self._attention(step))
         norm = abi.Linear(type=self._type, norm=self._norm(step.norm, self._width), inputs=self._width)

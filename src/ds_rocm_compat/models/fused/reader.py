@@ -12,6 +12,7 @@ from ..hf.interface import attention_implementation
 from ..unsupported import require
 from .families import AttentionAt, Family, LinearAt
 from .quantized_linear import QuantizedLinear
+from .shards import is_shard, is_summed
 from .spec import Activation, AddNorm, Attention, Layer, Linear, Matrix, Norm, Step
 
 ACTIVATIONS = {
@@ -45,6 +46,7 @@ def read_layer(family: Family, config: Any, block: nn.Module, window: int = 0, r
             ACTIVATIONS[type(part(block, step.activation)).__name__] if step.activation else Activation.NONE,
             step.gated,
             step.adds_to_residual,
+            any(is_summed(part(block, path)) for path in step.paths.split()),
         )
         for place, step in enumerate(family.steps)
         if isinstance(step, LinearAt)
@@ -89,7 +91,7 @@ def read_matrix(module: Any) -> Matrix:
         return Matrix(module.weights, parameter(module, "bias"))
     weight = parameter(module, "weight")
     require(weight.dim() == 2, "a weight is not a matrix")
-    return Matrix(weight if type(module) is nn.Linear else weight.t(), parameter(module, "bias"))
+    return Matrix(weight if type(module) is nn.Linear or is_shard(module) else weight.t(), parameter(module, "bias"))
 
 
 def _matrices(block: nn.Module, step: LinearAt) -> list[Matrix]:

@@ -12,11 +12,15 @@ from .forward import FusedForward, bodies_in
 from .generate import bind_loop
 
 
-def fuse(model: Any, announce: bool = True) -> tuple[Route, ...]:
-    """Builds the kernels if need be, and says what will run. Without `announce`, the first token says it."""
+def fuse(model: Any, announce: bool = True, ranks: Any = None) -> tuple[Route, ...]:
+    """Builds the kernels if need be, and says what will run. Without `announce`, the first token says it.
+
+    `ranks` is the process group over which the model is split, if it is. All its ranks must do this.
+    """
     routes = []
     for body in bodies_in(model):
         if forward := FusedForward.bind(body, "forward"):
+            forward.ranks = forward.ranks if ranks is None else ranks
             routes.append(forward.route())
             if announce:
                 forward.announce(routes[-1].reason)

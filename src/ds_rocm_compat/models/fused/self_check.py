@@ -90,7 +90,7 @@ class _Check:
         self._dtype = torch.float32  # our GEMV rounds to nothing shorter
         if decoder.formats:
             self._dtype = torch.float16  # but on integer weights, to 16 bits
-        if decoder.uses_blas(batch, self._tokens, inputs.context.past_tokens):
+        if decoder.is_split or decoder.uses_blas(batch, self._tokens, inputs.context.past_tokens):
             self._dtype = inputs.autocast or decoder.dtype
             if self._dtype == torch.float32 and fp32_matmuls_are_rounded():
                 self._dtype = torch.bfloat16  # which has the range of TF32

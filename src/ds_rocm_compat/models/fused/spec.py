@@ -49,6 +49,7 @@ class Linear:
     activation: Activation = Activation.NONE
     gated: bool = False
     adds_to_residual: bool = False
+    is_summed_over_ranks: bool = False  # before the bias
 
     @property
     def inputs(self) -> int:

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from ..gradients import input_without_backward
+
 HUB_KERNELS = "kernels."  # where it is installed, transformers has it wrap the attention and the rotation
 LIBRARIES = ("torch.nn.modules.", "transformers.")
 # The packages whose functions a model's code calls.
@@ -45,9 +47,8 @@ def runs_its_own_code(module: nn.Module) -> bool:
     # Asking for hidden states leaves transformers' hooks behind, or the module's own method as an attribute.
     own = type(module).forward
     hooks = [hook for hook in module._forward_hooks.values() if not _is_recording_hook(hook)]
-    return (
-        not hooks and not module._forward_pre_hooks and is_library_code(own) and module.forward == own.__get__(module)
-    )
+    hooks += [hook for hook in module._forward_pre_hooks.values() if hook is not input_without_backward]
+    return not hooks and is_library_code(own) and module.forward == own.__get__(module)
 
 
 def _is_recording_hook(hook: Any) -> bool:
