@@ -88,3 +88,10 @@ def test_as_transformers_loads_other_variants_they_keep_their_code(name, cause, 
     ids, wanted = torch.load(ROOT / name / "logits.pt")
     assert route_of(made) == "untouched"
     assert_close(call(made, ids)[0], wanted.float(), torch.bfloat16)
+
+
+def test_as_transformers_loads_them_beside_a_model_that_keeps_its_code():
+    parts = [transformers.AutoModelForCausalLM.from_pretrained(ROOT / name).cuda() for name in ("w8a8", "w4a16")]
+    report = ds_rocm_compat.accelerate(torch.nn.ModuleList(parts))
+    assert [route.is_fused for route in report.routes] == [False, True]
+    assert_as_its_library(parts[1], "w4a16")

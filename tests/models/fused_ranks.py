@@ -91,6 +91,14 @@ def a_model_that_was_split_without_the_kernels():
     compare(plain, fast, 1, is_fused=False)
 
 
+def a_quantized_model_stays_whole():
+    ds_rocm_compat.accelerate(made := model("llama", **SIZES).half(), weights="int8")
+    wanted = logits(made, ids := tokens(1, 7))
+    assert_close(
+        logits(engine_of(made, torch.float16, tensor_parallel={"tp_size": ranks}).module, ids), wanted, torch.float16
+    )
+
+
 def costs_of_a_token(layers):
     body, ids = split_pair("llama", num_hidden_layers=layers)[1].model, tokens(1, 1)
     cache = call(body, ids, call(body, tokens(1, 4))[1])[1]
@@ -106,6 +114,7 @@ with torch.no_grad():
     biases_and_torchs_matmuls()
     one_rank_decides_for_all()
     a_model_that_was_split_without_the_kernels()
+    a_quantized_model_stays_whole()
     one, two = costs_of_a_token(1), costs_of_a_token(2)
 launches, sums = two[0] - one[0], two[1] - one[1]
 print(json.dumps({"launches in a layer": launches, "sums in a layer": sums, "other sums": one[1] - sums}))

@@ -7,7 +7,7 @@ import pytest
 from rig.registries import conda_env
 from rig.rocm_torch import site_packages
 from rig.store import call, made
-from stacks import APPS_PINS, CHECKOUT, CLUSTER, CORNERS, FUSED, LATEST, NEWEST, OLDEST, TODAY
+from stacks import APPS_PINS, CHECKOUT, CLUSTER, CORNERS, FUSED, INTEGERS, LATEST, NEWEST, OLDEST, TODAY
 
 FULL = pytest.mark.full
 RELEASES = [
@@ -91,7 +91,7 @@ def test_the_self_check_catches_planted_faults(tmp_path):
     ids=str,
 )
 def test_each_rank_runs_its_shards(stack, ranks, tmp_path):
-    stack.cli_json("build", FUSED)
+    stack.cli_json("build", FUSED, INTEGERS)
     for report in stack.ranks(ranks, "fused_ranks.py", tmp_path, ranks):
         assert report == {"launches in a layer": 7, "sums in a layer": 2, "other sums": 1}
 

@@ -30,14 +30,11 @@ def accelerate(model: Any, weights: str | None = None) -> Report:
         if bits:
             warn(f"nothing in {name} was quantized, because {reason}")
         return Report((Route(name, reason),))
-    if quantized.has_foreign_layers(model) and fused.bodies_in(model):
-        try:
-            quantized.repack_model(model)
-        except Unsupported as unsupported:
-            warn(str(route := Route(name, str(unsupported))))
-            return Report((route,))
-        if bits:
-            model.to(gpu_for(model))
+    was_quantized = quantized.has_foreign_layers(model)
+    if refusals := _repack(model):
+        return Report(refusals)
+    if bits and was_quantized:
+        warn(f"nothing more in {name} was quantized, because some of it came quantized")
     elif bits:
         _quantize(model, bits)
     if not fused.bodies_in(model):
@@ -47,6 +44,19 @@ def accelerate(model: Any, weights: str | None = None) -> Report:
         return Report((route,))
     hub_kernels.take_out(model, fused.family_of)
     return Report(fused.fuse(model))
+
+
+def _repack(model: Any) -> tuple[Route, ...]:
+    """Says why not, if that leaves no body for the fused route."""
+    refusals, bodies = [], set(fused.bodies_in(model))
+    for part in filter(fused.bodies_in, quantized.foreign_models(model)):
+        try:
+            quantized.repack_model(part)
+        except Unsupported as reason:
+            refusals.append(Route(type(part).__name__, str(reason)))
+            warn(str(refusals[-1]))
+            bodies -= set(fused.bodies_in(part))
+    return () if bodies else tuple(refusals)
 
 
 def _quantize(model: Any, bits: int) -> None:

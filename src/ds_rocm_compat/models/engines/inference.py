@@ -102,10 +102,7 @@ class _Start:
             self._keep(why)
             return
         if config.dtype == torch.int8:
-            self._require_one_gpu("be quantized")
-            if config.quant.weight.num_bits not in (4, 8):
-                raise CompatError(f"The weights can have 4 or 8 bits, and not {config.quant.weight.num_bits}.")
-            quantized.require_quantizable(model, will_load=bool(config.checkpoint))
+            self._require_quantizable()
         self._join_ranks()
         compute_meta_buffers(model)
         if config.checkpoint and not self.is_presharded:
@@ -117,14 +114,7 @@ class _Start:
         wants_kernels |= self.is_repacked and self._can_fuse()
         if self.needs_layers and not wants_kernels:
             raise injection.needs_layers(Unsupported("replace_with_kernel_inject is off"))
-        fuses_shards = wants_kernels and self._can_fuse_shards()
-        if fuses_shards:
-            self._take_out_hub_kernels()
-        if fuses_shards and not isinstance(self._way_to_split, str):
-            self._split()
-            fused.fuse(model, announce=not model.training, ranks=config.tensor_parallel.tp_group)
-            return
-        if wants_kernels and self._take_kernels():
+        if wants_kernels and (self._take_fused_shards() or self._take_kernels()):
             return
         if not config.replace_with_kernel_inject and self._can_fuse():
             _suggest_kernels()
@@ -139,19 +129,27 @@ class _Start:
         if is_dispatched(model):
             return "its parts have their own devices"
         if not quantized.has_foreign_layers(model):
-            return ""
+            cannot_be_split = is_parallel(config) and config.dtype != torch.int8 and quantized.quantized_layers(model)
+            return "it is quantized" if cannot_be_split else ""
         self.dtype = None
-        if (
-            not ((config.replace_with_kernel_inject or config.dtype == torch.int8) and self._can_fuse())
-            or config.checkpoint
-        ):
+        wants_kernels, parts = (
+            config.replace_with_kernel_inject or config.dtype == torch.int8,
+            quantized.foreign_models(model),
+        )
+        if not (wants_kernels and len(parts) == 1 and self._can_fuse()) or config.checkpoint:
             return "it is quantized"
         try:
-            quantized.repack_model(model)
+            quantized.repack_model(parts[0])
         except Unsupported as reason:
             return str(reason)
         self.is_repacked = True
         return ""
+
+    def _require_quantizable(self) -> None:
+        self._require_one_gpu("be quantized")
+        if (bits := self.config.quant.weight.num_bits) not in (4, 8):
+            raise CompatError(f"The weights can have 4 or 8 bits, and not {bits}.")
+        quantized.require_quantizable(self.model, will_load=bool(self.config.checkpoint))
 
     def _require_one_gpu(self, in_order_to: str) -> None:
         if is_parallel(self.config) or self.needs_layers:
@@ -211,6 +209,16 @@ class _Start:
         if not torch.cuda.is_available() or torch.distributed.get_rank(group) < 0:
             return False
         return bool(lowest(group, fused.is_enabled() and not any("forward" in vars(body) for body in bodies)))
+
+    def _take_fused_shards(self) -> bool:
+        if not self._can_fuse_shards():
+            return False
+        self._take_out_hub_kernels()
+        if isinstance(self._way_to_split, str):
+            return False
+        self._split()
+        fused.fuse(self.model, announce=not self.model.training, ranks=self.config.tensor_parallel.tp_group)
+        return True
 
     def _take_out_hub_kernels(self) -> None:
         hub_kernels.take_out(self.model, lambda module: fused.family_of(module) or layer_family_of(module))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...messages import CompatError, say
 from ..fused import bodies_in
 from ..fused.quantized_linear import QuantizedLinear
-from ..hf.library_code import is_one_of
+from ..hf.library_code import LIBRARIES, is_one_of
 from ..unsupported import Unsupported, require
 from . import saving
 from .formats import COMPRESSED, GPTQ, Format
@@ -36,25 +36,26 @@ def _settings_of(module: Any) -> Mapping[str, Any] | None:
     return settings.to_dict() if hasattr(settings, "to_dict") else settings  # type: ignore[union-attr]
 
 
-def _holders(model: nn.Module) -> list[Any]:
+def foreign_models(model: nn.Module) -> list[Any]:
+    """The parts that transformers has loaded with another library's quantized layers."""
     return [module for module in model.modules() if vars(module).get("is_quantized") is True]
 
 
 def has_foreign_layers(model: nn.Module) -> bool:
     """Their codes mean nothing without their scales, so they keep their dtypes."""
     has_codes = any(weight.is_floating_point() and weight.element_size() == 1 for weight in model.parameters())
-    return has_codes or bool(_holders(model))
+    return has_codes or bool(foreign_models(model))
 
 
-def repack_model(model: nn.Module) -> None:
+def repack_model(holder: Any) -> None:
     """As transformers has loaded it. Raises Unsupported before it changes anything."""
-    holders = _holders(model)
-    require(len(holders) == 1 and bodies_in(holders[0]), "it is quantized")
-    holder = holders[0]
+    require(bodies_in(holder), "it is quantized")
     form = Format(_settings_of(holder) or {"quant_method": vars(holder).get("quantization_method", "another library")})
     paths = [path for path, module in holder.named_modules() if _is_foreign_layer(module, form)]
     require(paths, "it has no quantized layer that we know")
     for path in paths:
+        parent = holder.get_submodule(path.rpartition(".")[0])
+        require(type(parent).__module__.startswith(LIBRARIES), f"{path} is inside an adapter")
         _check_loaded(holder.get_submodule(path), path, form)
     for path in paths:
         module = holder.get_submodule(path)

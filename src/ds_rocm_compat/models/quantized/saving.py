@@ -16,7 +16,7 @@ from .formats import COMPRESSED
 LAYOUT = "pack-quantized"
 
 
-def _quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
     return {
         path: module for path, module in model.named_modules(remove_duplicate=False) if type(module) is QuantizedLinear
     }
@@ -24,7 +24,7 @@ def _quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
 
 def bind_saving(model: nn.Module) -> None:
     for module in model.modules():
-        if hasattr(type(module), "save_pretrained") and _quantized_layers(module):
+        if hasattr(type(module), "save_pretrained") and quantized_layers(module):
             QuantizedSaving.bind(module, "save_pretrained")
 
 
@@ -42,7 +42,7 @@ class QuantizedSaving(BoundMethod):
 
 
 def _dequantized(model: Any, given: dict[str, Any] | None) -> dict[str, Any]:
-    layers, state = _quantized_layers(model), model.state_dict() if given is None else given
+    layers, state = quantized_layers(model), model.state_dict() if given is None else given
     state = {name: tensor for name, tensor in state.items() if name.rpartition(".weight_")[0] not in layers}
     in_blocks = {id(module) for body in bodies_in(model) for module in body.modules()}
     for path, layer in layers.items():
@@ -53,7 +53,7 @@ def _dequantized(model: Any, given: dict[str, Any] | None) -> dict[str, Any]:
 
 def _description(model: nn.Module) -> dict[str, Any]:
     paths_by_scheme: dict[tuple[int, int | None, bool], list[str]] = {}
-    for path, layer in _quantized_layers(model).items():
+    for path, layer in quantized_layers(model).items():
         weights = layer.weights
         group_size = weights.group_size if weights.scales.shape[1] > 1 else None
         paths_by_scheme.setdefault((weights.bits, group_size, weights.zero_points is None), []).append(path)
