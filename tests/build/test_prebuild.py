@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from code_objects import archs_in
 from sources import commit_all, installed_ops, unpack_deepspeed
-from stacks import CLUSTER, FUSED, MAIN_OPS, NEWEST, TESTS, UNSUPPORTED, without_rocm
+from stacks import CLUSTER, FUSED, INTEGERS, MAIN_OPS, NEWEST, TESTS, UNSUPPORTED, without_rocm
 
 PIP_OPTIONS = ("--no-build-isolation", "--no-deps", "--no-cache-dir", "-v")
 MAIN = {"DS_BUILD_TRANSFORMER_INFERENCE": 1, "DS_BUILD_INFERENCE_CORE_OPS": 1, "PYTORCH_ROCM_ARCH": "gfx942"}
@@ -165,7 +165,7 @@ def test_ds_build_ops_alone_with_no_gpu(stack, tmp_path):
         "pip", "wheel", *PIP_OPTIONS, "-w", tmp_path, ".", cwd=tree, DS_BUILD_OPS=1, GPU_ARCHS="gfx942"
     )
     every_op = {finding["name"] for finding in stack.cli_json("doctor")["ops"]}
-    assert installed_ops(tree / "deepspeed") == every_op - {*UNSUPPORTED, "dc", FUSED}
+    assert installed_ops(tree / "deepspeed") == every_op - {*UNSUPPORTED, "dc", FUSED, INTEGERS}
 
 
 @pytest.mark.full

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from stacks import CLUSTER, CORNERS, LATEST, MAIN_OPS, NEWEST, OLDEST, SCRIPTS, TESTS, UNSUPPORTED
+from stacks import CLUSTER, CORNERS, INTEGERS, LATEST, MAIN_OPS, NEWEST, OLDEST, SCRIPTS, TESTS, UNSUPPORTED
 
 from ds_rocm_compat.fixes.building import WITHOUT_MATH_LIBRARIES
 from ds_rocm_compat.fixes.catalog import FIXES
@@ -67,7 +67,7 @@ def test_nvidia_only_ops_say_why(stack):
     verdicts = {
         line.split()[0]: "OKAY" in line for line in stack.run("ds_report").stdout.splitlines() if "...." in line
     }
-    assert all(verdicts.get(op) for op in (*MAIN_OPS, *OTHER_OPS) if op != "fp_quantizer")
+    assert all(verdicts.get(op) for op in (*MAIN_OPS, *OTHER_OPS) if op not in ("fp_quantizer", INTEGERS))
     assert [verdicts.get(op) for op in ops] == [False] * len(ops)
 
 
