@@ -25,6 +25,7 @@ def test_the_helper_ops_load(op):
     [
         ("lion-sign-mask", "cpu_lion", "plain"),
         ("adagrad-weight-decay", "cpu_adagrad", "decayed"),
+        ("adagrad-keeps-gradients", "cpu_adagrad", "gradient"),
         ("strided-parameters", "cpu_adam", "transposed"),
         ("strided-parameters", "async_io", "handle gaps"),
     ],

@@ -63,8 +63,8 @@ PLANTS = [
     ),
     (
         "kernels/attention/one_query.h",
-        "a.heads.size + i, merged.result()",
-        "a.heads.size + i, a.fault == 1 && a.layer ? 0 : merged.result()",
+        "g) * a.heads.size + i, merged.result()",
+        "g) * a.heads.size + i, a.fault == 1 && a.layer ? 0 : merged.result()",
     ),
     ("kernels/gemv/by_rows.h", "= given[i / S][i % S];", "= given[i / S][i % S] * (p.fault != 2 || k != 4096 - 8);"),
     (

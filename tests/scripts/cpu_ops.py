@@ -36,7 +36,7 @@ VIEWS = {
 }
 
 
-def stepped(optimizer_class, weight_decay=0, transposed=False):
+def stepped(optimizer_class, weight_decay=0, transposed=False, gives_gradient=False):
     torch.manual_seed(0)
     start = torch.randn(17, 59)  # whole vectors, and a rest
     parameter = torch.nn.Parameter(start.T if transposed else start)
@@ -44,7 +44,7 @@ def stepped(optimizer_class, weight_decay=0, transposed=False):
     for _ in range(3):
         parameter.grad = torch.randn_like(parameter)
         optimizer.step()
-    return parameter.detach()
+    return parameter.grad if gives_gradient else parameter.detach()
 
 
 def through_a_file(pair, view):
@@ -73,5 +73,6 @@ if op == "async_io":
 else:
     theirs, reference = OPTIMIZERS[op]
     cases = {"plain": {}, "decayed": {"weight_decay": 0.1}, "transposed": {"transposed": True}}
+    cases["gradient"] = {"gives_gradient": True}
     differences = {name: stepped(theirs, **case) - stepped(reference, **case) for name, case in cases.items()}
 print(json.dumps({name: float(error.abs().nan_to_num(1).max()) for name, error in differences.items()}))

@@ -200,7 +200,10 @@ DS_INLINE int sample(const NextToken& n, const Row& row, float own_highest, floa
         each([&](Candidate c) {
             const float divisor = noise[c.token], weight = c.score < bound ? 0 : __expf((c.score - highest) * coldness);
             const bool is_above = c.is_above(chosen), may_win = is_above && weight > 0 && weight >= p.min_p;
-            draw.merge({weight, is_above ? 0 : weight, may_win ? weight * platform::reciprocal(divisor) : -1, may_win ? c : Draw().winner});
+            draw.merge({weight,
+                        is_above ? 0 : weight,
+                        may_win ? weight * platform::reciprocal(divisor) : -1,
+                        {c.score, may_win ? c.token : kNoToken}});
         });
         draw = across_block(draw);
         if (draw.winner.token == kNoToken || draw.up_to > p.dropped_share * draw.total) return chosen.token;

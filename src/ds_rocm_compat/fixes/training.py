@@ -87,6 +87,13 @@ FIXES = (
         [Rewrite("adagrad-weight-decay")],
     ),
     Fix(
+        "adagrad-keeps-gradients",
+        "Keeps the CPU Adagrad from writing into the gradient, which it does past the last whole vector",
+        "a step changes the last few elements of each gradient",
+        ("cpu_adagrad",),
+        [Rewrite("adagrad-keeps-gradients")],
+    ),
+    Fix(
         "adam-rollback",
         "Keeps the second moment from going below zero when a step is rolled back",
         "NaN in the weights at the next step",

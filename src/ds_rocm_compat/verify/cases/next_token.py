@@ -109,7 +109,7 @@ def next_tokens(t: Trial, vocabulary: int, settings: str, step: float, soft_cap:
     for _ in range(3):
         noise = torch.empty_like(scores).exponential_(generator=t.generator) ** 3  # so that unlikely tokens win too
         sampler.draw(t.gpu(logits)[:, :vocabulary], soft_cap, t.gpu(noise))
-        tokens = (_probabilities(rules, sequences, scores) / (noise if rules.samples else 1)).argmax(-1)
+        tokens = (_probabilities(rules, sequences, scores) / (noise if rules.samples else 1)).nan_to_num(0).argmax(-1)
         tokens[have_ended] = rules.padding
         have_ended |= torch.isin(tokens, torch.tensor(rules.end_tokens))
         sequences = torch.cat([sequences, tokens[:, None]], 1)
