@@ -45,7 +45,7 @@ DS_INLINE int dot4(int a, int b, int sum)
 #endif
 }
 
-// For a pointer that was itself loaded. Without this, clang reads through it with the slower flat loads.
+// For a pointer that was itself loaded, or is volatile. Without this, clang reads through it with the slower flat loads.
 template <typename T> using InMemory = __attribute__((address_space(1))) T*;
 
 inline void launch(const void* kernel, dim3 grid, int threads, void** arguments, size_t shared_bytes, void* stream)

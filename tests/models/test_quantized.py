@@ -60,14 +60,17 @@ def test_checkpoints_as_transformers_loads_them(tmp_path):
     )
 
 
-def test_every_arch_multiplies_four_bytes_at_a_time():
-    """One of each generation, which differ in the instruction."""
-    for arch in ("gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"):
-        library = LATEST.cli_json("build", INTEGERS, f"--arch={arch}")["libraries"][INTEGERS]
-        gemvs = [code for name, code in instructions(library).items() if "product_rows" in name]
-        assert len(gemvs) == 12 and all(sum("dot4" in word for word in code) >= 32 for code in gemvs), arch
-        assert not any(scratch for _, scratch in kernel_resources(library).values())
-        assert gemv_costs(library)["rows", "int4", 1][0] <= 60
+# One of each generation, which differ in the instruction.
+@pytest.mark.parametrize(
+    "arch",
+    ["gfx942", "gfx1100", *(pytest.param(arch, marks=pytest.mark.full) for arch in ("gfx90a", "gfx1030", "gfx1201"))],
+)
+def test_every_arch_multiplies_four_bytes_at_a_time(arch):
+    library = LATEST.cli_json("build", INTEGERS, f"--arch={arch}")["libraries"][INTEGERS]
+    gemvs = [code for name, code in instructions(library).items() if "product_rows" in name]
+    assert len(gemvs) == 12 and all(sum("dot4" in word for word in code) >= 32 for code in gemvs)
+    assert not any(scratch for _, scratch in kernel_resources(library).values())
+    assert gemv_costs(library)["rows", "int4", 1][0] <= 60
 
 
 def test_bench_takes_weights():

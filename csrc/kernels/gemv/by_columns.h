@@ -22,7 +22,8 @@ template <int kThreads> DS_INLINE bool gather_splits(const Product& p, bool has_
 {
     __shared__ bool is_last;
     const int strip = blockIdx.x * gridDim.y + blockIdx.y;
-    volatile float* sums = p.workspace->sums + strip * gridDim.z * SplitWorkspace::kSumsOfBlock + threadIdx.x;
+    const auto sums =
+        platform::InMemory<volatile float>(p.workspace->sums + strip * gridDim.z * SplitWorkspace::kSumsOfBlock + threadIdx.x);
     if (has_sum) sums[blockIdx.z * SplitWorkspace::kSumsOfBlock] = sum;
     __syncthreads();
     if (threadIdx.x == 0) {
