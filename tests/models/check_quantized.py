@@ -74,7 +74,8 @@ def test_each_family(family, bits):
     twin = dequantized(plain, made)
     for path, layer in layers_of(made).items():
         weight = plain.get_submodule(path).weight.float()
-        assert (twin.get_submodule(path).weight - weight).norm() < {4: 0.11, 8: 0.006}[bits] * weight.norm()
+        # A step is about 2.8 deviations over 128, or 2.3 over 8, and rounding errs by a step over the root of 12.
+        assert (twin.get_submodule(path).weight - weight).norm() < {4: 0.11, 8: 0.0075}[bits] * weight.norm()
         assert layer.weights.nbytes * 8 <= (bits + 0.5) * weight.numel()
     for batch in (1, 3):
         assert_fused_like(twin, made, batch)

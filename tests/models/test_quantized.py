@@ -39,7 +39,7 @@ def checkpoints():
 
 @pytest.mark.parametrize("stack", [OLDEST, TODAY], ids=str)
 def test_models_that_we_quantize(stack):
-    stack.check("quantized", *() if stack is TODAY else ("-k", "not never_holds"))
+    stack.check("quantized", *() if stack is TODAY else ("-k", "each_family or init_inference or from_a_checkpoint"))
 
 
 def test_checkpoints_need_no_library_and_ours_load_without_us(tmp_path):

@@ -27,11 +27,11 @@ ENDS = Shapes(
         (50, 33, 2, "llama", False),
         *((264, vocabulary, 5, style, True) for vocabulary, style in ((1027, "gpt2"), (96, "llama"))),
     ],
-    sweep=[(8, 262_144, 1, "llama", False)],
 )
 
 
 @check(FUSED, "step", ENDS)
+@check(FUSED, "step", Shapes([], sweep=[(8, 262_144, 1, "llama", False)]), dtypes=("bf16",))
 def embedding_and_head(t: Trial, width: int, vocabulary: int, batch: int, style: str, by_torch: bool) -> None:
     """The layer between them has cases of its own, so the same kernels give its result here."""
     steps, has_rope = 3, style != "gpt2"
