@@ -66,7 +66,7 @@ PLANTS = [
         "g) * a.heads.size + i, merged.result()",
         "g) * a.heads.size + i, a.fault == 1 && a.layer ? 0 : merged.result()",
     ),
-    ("kernels/gemv/by_rows.h", "= given[i / S][i % S];", "= given[i / S][i % S] * (p.fault != 2 || k != 4096 - 8);"),
+    ("kernels/gemv/by_rows.h", "operand.add_products(", "if (p.fault != 2 || k != 4096 - 8) operand.add_products("),
     (
         "kernels/attention/one_query.h",
         "sight[u] = slot < end",
