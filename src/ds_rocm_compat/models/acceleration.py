@@ -11,7 +11,7 @@ from . import fused, quantized
 from .engines.conversion import convert
 from .engines.placement import gpu_for, is_dispatched
 from .fused.bound import VARIABLE
-from .fused.families import FAMILIES
+from .fused.families import NO_KNOWN_FAMILY
 from .hf import hub_kernels
 from .report import Report, Route
 from .unsupported import Unsupported
@@ -38,8 +38,7 @@ def accelerate(model: Any, weights: str | None = None) -> Report:
     elif bits:
         _quantize(model, bits)
     if not fused.bodies_in(model):
-        titles = ", ".join(family.title for family in FAMILIES.values())
-        route = Route(name, f"it holds none of these models from transformers: {titles}")
+        route = Route(name, NO_KNOWN_FAMILY)
         warn(str(route))
         return Report((route,))
     hub_kernels.take_out(model, fused.family_of)

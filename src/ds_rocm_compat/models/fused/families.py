@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Union
 
 from ..hf.interface import release
+from ..unsupported import require
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,9 @@ FAMILIES = {
         _GEMMA, title="Gemma 3", prefix="Gemma3", body="TextModel", steps=(_QKV, _QK_NORM_ATTENTION, *_GEMMA_REST)
     ),
 }
+NO_KNOWN_FAMILY = "it holds none of these models from transformers: " + ", ".join(
+    family.title for family in FAMILIES.values()
+)
 _BY_BODY = {
     (f"transformers.models.{name}.modeling_{name}", family.prefix + family.body): family
     for name, family in FAMILIES.items()
@@ -140,3 +144,7 @@ def family_of(module: object) -> Family | None:
 
 def is_readable(family: Family) -> bool:
     return release() >= family.since
+
+
+def require_readable(family: Family) -> None:
+    require(is_readable(family), "the kernels need transformers {}.{} or later for this family".format(*family.since))

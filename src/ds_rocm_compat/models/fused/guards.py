@@ -12,7 +12,7 @@ from ..hf.interface import attention_implementation
 from ..hf.library_code import HUB_KERNELS, ReachedCode, is_library_code, is_one_of, runs_its_own_code
 from ..unsupported import require
 from . import reference
-from .families import AttentionAt, Family, LinearAt, is_readable
+from .families import AttentionAt, Family, LinearAt, require_readable
 from .quantized_linear import QuantizedLinear
 from .reader import ACTIVATIONS, part
 from .shards import is_plain_shard
@@ -49,7 +49,7 @@ def _has_no_hooks(module: Any) -> bool:
 
 def require_known_body(family: Family, body: Any, code: ReachedCode) -> None:
     blocks, config = body._modules[family.blocks], body.config
-    require(is_readable(family), "the kernels need transformers {}.{} or later for this family".format(*family.since))
+    require_readable(family)
     _require_none_replaced(code.replaced_in(type(body), ["forward"]) + code.replaced_in_caches())
     require(is_library_code(type(body).forward), "its forward has been replaced; undo that patch")
     _require_none_replaced([name for name in code.replaced_on(body) if hasattr(type(body), name.partition(".")[2])])

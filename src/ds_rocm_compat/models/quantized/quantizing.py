@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...messages import CompatError, say
 from ..fused import bodies_in, family_of, guards, reader
-from ..fused.families import FAMILIES, Family, LinearAt, is_readable
+from ..fused.families import NO_KNOWN_FAMILY, Family, LinearAt, require_readable
 from ..fused.integer_weights import RUN
 from ..fused.quantized_linear import QuantizedLinear
 from ..hf.library_code import is_one_of, runs_its_own_code
@@ -29,8 +29,7 @@ def activation_dtype(model: nn.Module) -> torch.dtype:
 
 def require_quantizable(model: nn.Module, will_load: bool = False) -> None:
     try:
-        titles = ", ".join(family.title for family in FAMILIES.values())
-        require(bodies_in(model), f"it holds none of these models from transformers: {titles}")
+        require(bodies_in(model), NO_KNOWN_FAMILY)
         require(will_load or not any(weight.is_meta for weight in model.parameters()), "some weights are not loaded")
         for family, body in _bodies(model):
             _require_known_blocks(family, body)
@@ -48,7 +47,7 @@ def _linear_paths(family: Family) -> Iterator[tuple[int, str]]:
 
 
 def _require_known_blocks(family: Family, body: Any) -> None:
-    require(is_readable(family), "the kernels need transformers {}.{} or later for this family".format(*family.since))
+    require_readable(family)
     try:
         for index, block in enumerate(body._modules[family.blocks]):
             for _, path in _linear_paths(family):

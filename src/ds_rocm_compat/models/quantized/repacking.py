@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...messages import CompatError, say
-from ..fused import bodies_in
+from ..fused import bodies_in, guards
 from ..fused.quantized_linear import QuantizedLinear
 from ..hf.library_code import LIBRARIES, is_one_of
 from ..unsupported import Unsupported, require
@@ -144,7 +144,7 @@ class RepackedCheckpoint:
         for path, module in model.named_modules():
             if f"{path}.{form.names[0]}" not in stored:
                 continue
-            require(is_one_of(module, ("Linear", "Conv1D")), f"{path} is not a plain linear layer")
+            require(is_one_of(module, guards.LINEARS), f"{path} is not a plain linear layer")
             names = [name for name in (*form.names, "bias") if f"{path}.{name}" in stored]
             tensors = {name: self.rest.pop(f"{path}.{name}") for name in names}
             require("bias" in tensors or module.bias is None, f"it has no {path}.bias")
